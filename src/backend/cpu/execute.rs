@@ -1,0 +1,305 @@
+//! Runs one part of a plan: turns slots, rows and loops into pointers for the copy routines.
+//!
+//! Everything here is sound for one reason. A `Work` pairs a plan that passed its bounds check with
+//! buffers of the sizes checked, and the pointers formed are only those that the plan describes.
+#![allow(unsafe_code)]
+
+use std::{ops::Range, ptr};
+
+use super::{
+    Cpu, Tuning,
+    runs::{self, Indexed, Mode, Strided},
+    weave::{self, Grid, Spaced},
+};
+use crate::{
+    backend::Work,
+    plan::{
+        BLANK, Direction, Loop, MAX_LOOPS, Move, Part, Pass, Place, Rows, Share, Span, SpanSource,
+        Unit, Weave,
+    },
+};
+
+/// The lanes whose pointers are worked out at a time.
+const LANE_GROUP: usize = 128;
+
+pub(super) fn run(cpu: &Cpu, work: &Work<Tuning>, part: &Part) {
+    let plan = work.plan();
+    let mode = Mode { isa: cpu.isa, streaming: plan.moved_bytes() > cpu.streaming_bytes };
+    for index in part.passes.clone() {
+        let (pass, map) = plan.pass(index);
+        let schedule = &plan.tuning().passes[index];
+        let walker = Walker { work, pass, mode, share: part.share };
+        let (mut first, end) = (part.steps.start, part.steps.end.min(map.steps()));
+        while first < end {
+            let tile = first..first.saturating_add(schedule.tile_steps).min(end);
+            first = tile.end;
+            for unit in &schedule.units {
+                // SAFETY: the tile is within the steps of the map that the pass was checked with.
+                unsafe { walker.unit(unit, map.rows(), tile.clone()) };
+            }
+        }
+    }
+    #[cfg(target_arch = "x86_64")]
+    if mode.streaming {
+        super::avx2::fence();
+    }
+}
+
+/// Its unsafe methods need moves of `pass`, and rows that the pass's map gives.
+struct Walker<'a> {
+    work: &'a Work<Tuning>,
+    pass: &'a Pass,
+    mode: Mode,
+    share: Share,
+}
+
+impl Walker<'_> {
+    fn src(&self, place: &Place, row: u64) -> *const u8 {
+        self.work.inputs[place.slot]
+            .as_ptr()
+            .wrapping_add((place.offset + row * place.row_stride) as usize)
+    }
+
+    fn dst(&self, place: &Place, row: u64) -> *mut u8 {
+        let slot = self.work.plan.output_offsets()[place.slot];
+        self.work
+            .output
+            .as_mut_ptr()
+            .wrapping_add((slot + place.offset + row * place.row_stride) as usize)
+    }
+
+    #[inline(always)]
+    unsafe fn unit(&self, unit: &Unit, rows: &Rows, steps: Range<u64>) {
+        let count = steps.end - steps.start;
+        let moves = self.pass.moves();
+        // SAFETY: each call gets the rows that the map gives for these steps.
+        unsafe {
+            match (unit, rows) {
+                (Unit::Weave(weave), Rows::Range { src_first, dst_first }) => {
+                    self.weave(weave, src_first + steps.start, dst_first + steps.start, count);
+                }
+                (Unit::Weave(_), _) => unreachable!("only a ranged pass has weaves"),
+                (Unit::Single(at), Rows::Range { src_first, dst_first }) => {
+                    self.span(
+                        &moves[*at],
+                        SpanSource::From(src_first + steps.start),
+                        dst_first + steps.start,
+                        count,
+                    );
+                }
+                (Unit::Single(at), Rows::Spans(spans)) => {
+                    for span in Span::clip(spans, steps) {
+                        self.span(&moves[*at], span.source, span.dst_row, span.rows);
+                    }
+                }
+                (Unit::Single(at), Rows::Index(index)) => {
+                    self.gather(
+                        &moves[*at],
+                        &index[steps.start as usize..steps.end as usize],
+                        steps.start,
+                    );
+                }
+            }
+        }
+    }
+
+    unsafe fn gather(&self, each: &Move, index: &[u64], dst_row: u64) {
+        // SAFETY: the plan's check covered every entry of the index that is not blank.
+        unsafe {
+            if let Some(src) =
+                each.src.filter(|_| each.loops.is_empty() && self.share == Share::WHOLE)
+            {
+                let walk = Indexed {
+                    src: self.src(&src, 0),
+                    src_stride: src.row_stride as usize,
+                    dst: self.dst(&each.dst, dst_row),
+                    dst_stride: each.dst.row_stride as usize,
+                    index,
+                    fill: self.pass.fill(),
+                };
+                return runs::copy(self.mode, walk, each.run_bytes as usize);
+            }
+            for (dst_row, &row) in (dst_row..).zip(index) {
+                self.span(
+                    each,
+                    if row == BLANK { SpanSource::Blank } else { SpanSource::From(row) },
+                    dst_row,
+                    1,
+                );
+            }
+        }
+    }
+
+    /// One move over consecutive destination rows.
+    #[inline(always)]
+    unsafe fn span(&self, each: &Move, source: SpanSource, dst_row: u64, rows: u64) {
+        // A null source stands for the fill.
+        let (src, src_stride) = match (&each.src, source) {
+            (Some(src), SpanSource::From(row)) => (self.src(src, row), src.row_stride),
+            (Some(src), SpanSource::Repeat(row)) => (self.src(src, row), 0),
+            _ => (ptr::null(), each.run_bytes),
+        };
+        let walk = Strided {
+            src,
+            src_stride: src_stride as usize,
+            dst: self.dst(&each.dst, dst_row),
+            dst_stride: each.dst.row_stride as usize,
+            count: rows as usize,
+        };
+        let bytes = each.run_bytes as usize;
+        // SAFETY: the walk visits the move's first run in each of the rows.
+        unsafe {
+            if !each.loops.is_empty() || self.share != Share::WHOLE {
+                self.nests(each, walk);
+            } else if walk.src_stride == bytes && walk.dst_stride == bytes {
+                self.runs(Strided { count: 1, ..walk }, bytes * walk.count);
+            } else {
+                self.runs(walk, bytes);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn runs(&self, walk: Strided, bytes: usize) {
+        // SAFETY: the caller vouches for the runs.
+        unsafe {
+            match walk.src.is_null() {
+                true => runs::fill_each(self.mode, self.pass.fill(), walk, bytes),
+                false => runs::copy(self.mode, walk, bytes),
+            }
+        }
+    }
+
+    /// This part's share of a move's loops, in each row of a walk.
+    #[inline(never)]
+    unsafe fn nests(&self, each: &Move, rows: Strided) {
+        let mut loops = [Loop { count: 1, src_stride: 0, dst_stride: 0 }; MAX_LOOPS];
+        let loops = &mut loops[..each.loops.len()];
+        loops.copy_from_slice(&each.loops);
+        let mut run = 0..each.run_bytes;
+        let (src_offset, dst_offset) = match loops.iter_mut().max_by_key(|each| each.count) {
+            Some(longest) if longest.count * 64 > each.run_bytes => {
+                let turns = self.share.range(longest.count);
+                longest.count = turns.end - turns.start;
+                (turns.start * longest.src_stride, turns.start * longest.dst_stride)
+            }
+            _ => {
+                run = self.share.range(each.run_bytes);
+                (run.start, run.start)
+            }
+        };
+        let bytes = run.end - run.start;
+        if bytes == 0 || loops.iter().any(|each| each.count == 0) {
+            return;
+        }
+        let transpose =
+            each.transposed_loop().filter(|_| bytes == each.run_bytes && !rows.src.is_null());
+        if let Some(along_src) = transpose {
+            let last = loops.len() - 1;
+            loops[along_src..last].rotate_left(1);
+        }
+        for row in 0..rows.count {
+            let src = advance(rows.src, (row * rows.src_stride) as u64 + src_offset);
+            let dst = rows.dst.wrapping_add(row * rows.dst_stride + dst_offset as usize);
+            // SAFETY: the loops are the move's own, one of them cut short.
+            unsafe { self.nest(loops, src, dst, bytes as usize, transpose.is_some()) };
+        }
+    }
+
+    /// With `transpose`, the last two loops run along the source and along the destination.
+    unsafe fn nest(
+        &self,
+        loops: &[Loop],
+        src: *const u8,
+        dst: *mut u8,
+        bytes: usize,
+        transpose: bool,
+    ) {
+        // SAFETY: every arm visits exactly the runs that the loops describe.
+        unsafe {
+            match *loops {
+                [] => {
+                    self.runs(Strided { src, src_stride: 0, dst, dst_stride: 0, count: 1 }, bytes)
+                }
+                [Loop { count, src_stride, dst_stride }] => {
+                    let (src_stride, dst_stride) = (src_stride as usize, dst_stride as usize);
+                    self.runs(
+                        Strided { src, src_stride, dst, dst_stride, count: count as usize },
+                        bytes,
+                    );
+                }
+                [along_src, along_dst] if transpose => {
+                    weave::transpose(
+                        self.mode,
+                        grid(along_src, along_dst, src.cast_mut(), dst, bytes),
+                    );
+                }
+                [outer, ref inner @ ..] => {
+                    for turn in 0..outer.count {
+                        let dst = dst.add((turn * outer.dst_stride) as usize);
+                        self.nest(
+                            inner,
+                            advance(src, turn * outer.src_stride),
+                            dst,
+                            bytes,
+                            transpose,
+                        );
+                    }
+                }
+            }
+        }
+    }
+
+    unsafe fn weave(&self, weave: &Weave, src_row: u64, dst_row: u64, rows: u64) {
+        // Narrow columns are too little to share, so the first share of a step takes them all.
+        if self.share.range(1).is_empty() {
+            return;
+        }
+        let ends = |each: &Move| {
+            let src =
+                each.src.as_ref().map_or(ptr::null(), |src| self.src(src, src_row)).cast_mut();
+            let dst = self.dst(&each.dst, dst_row);
+            weave.direction.orient(src, dst)
+        };
+        let mut lanes = [ptr::null_mut(); LANE_GROUP];
+        for group in self.pass.moves()[weave.moves.clone()].chunks(LANE_GROUP) {
+            lanes.iter_mut().zip(group).for_each(|(lane, each)| *lane = ends(each).0);
+            let Some((_, wide)) = weave.direction.sides(&group[0]) else {
+                unreachable!("a weave has lanes")
+            };
+            let grid = Grid {
+                direction: weave.direction,
+                lanes: &lanes[..group.len()],
+                lane_count: group.len(),
+                wide: ends(&group[0]).1,
+                wide_stride: wide.row_stride as usize,
+                rows: rows as usize,
+                width: group[0].run_bytes as usize,
+            };
+            // SAFETY: the grid's runs are exactly those of these moves in these rows.
+            unsafe { weave::transpose(self.mode, grid) };
+        }
+    }
+}
+
+/// Moves a source on, leaving the null that stands for the fill as it is.
+fn advance(src: *const u8, bytes: u64) -> *const u8 {
+    if src.is_null() { src } else { src.wrapping_add(bytes as usize) }
+}
+
+/// Two loops as a grid.
+fn grid(
+    along_src: Loop,
+    along_dst: Loop,
+    src: *mut u8,
+    dst: *mut u8,
+    width: usize,
+) -> Grid<Spaced> {
+    let src_lines =
+        (Spaced { first: src, stride: along_dst.src_stride as usize }, along_dst.count as usize);
+    let dst_lines =
+        (Spaced { first: dst, stride: along_src.dst_stride as usize }, along_src.count as usize);
+    let direction = Direction::of(&along_src, &along_dst);
+    let ((lanes, lane_count), (wide, rows)) = direction.orient(src_lines, dst_lines);
+    Grid { direction, lanes, lane_count, wide: wide.first, wide_stride: wide.stride, rows, width }
+}

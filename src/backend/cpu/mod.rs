@@ -1,0 +1,79 @@
+//! The CPU backend: walks each pass in tiles that stay in cache, with routines chosen by run length.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod execute;
+mod isa;
+mod runs;
+mod tuning;
+mod weave;
+
+use std::time::Instant;
+
+pub use isa::Isa;
+pub use tuning::Tuning;
+
+use super::{Backend, Task, Worker};
+use crate::{
+    error::Result,
+    plan::{Pattern, Plan},
+};
+
+/// About 100 µs of copying: long enough to repay taking it from the queue, and short enough that
+/// a small job behind it hardly waits.
+const PART_BYTES: u64 = 1 << 20;
+
+/// It has no state, so it is its own worker.
+#[derive(Clone, Copy, Debug)]
+pub struct Cpu {
+    pub isa: Isa,
+    /// Outputs larger than this are written past the cache, which they would only flush.
+    pub streaming_bytes: u64,
+    pub part_bytes: u64,
+}
+
+impl Cpu {
+    pub fn detect() -> Self {
+        Self {
+            isa: Isa::detect(),
+            streaming_bytes: isa::last_level_cache_bytes() / 2,
+            part_bytes: PART_BYTES,
+        }
+    }
+}
+
+impl Backend for Cpu {
+    type Tuning = Tuning;
+
+    /// Roughly the plan's time, as the bytes that a plain copy would move meanwhile.
+    fn cost(&self, plan: &Plan<Tuning>) -> u64 {
+        let runs: u64 =
+            plan.passes().map(|(pass, map)| pass.moves().len() as u64 * (16 + map.steps())).sum();
+        plan.moved_bytes() + 2 * runs
+    }
+
+    fn batch_bytes(&self) -> u64 {
+        2 * PART_BYTES
+    }
+
+    fn part_bytes(&self) -> Option<u64> {
+        Some(self.part_bytes)
+    }
+
+    fn tune(&self, pattern: &Pattern) -> Tuning {
+        Tuning::new(pattern)
+    }
+}
+
+impl Worker<Tuning> for Cpu {
+    fn run(&mut self, batch: &mut [Task<'_, Tuning>]) -> Result<()> {
+        let mut start = Instant::now();
+        for task in batch {
+            execute::run(self, task.work, &task.part);
+            let end = Instant::now();
+            task.kernel_time = end - start;
+            start = end;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,243 @@
+//! Copies many runs of one length. The length picks a routine once, outside the loop.
+//!
+//! Nothing here assumes alignment. Every function needs the ranges that it is told to read and
+//! write to be valid and not to overlap.
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use super::Isa;
+use crate::plan::{BLANK, Fill};
+
+/// From here on the C library's copy repays its call.
+const LIBRARY_BYTES: usize = 2048;
+/// Shorter runs have too many partial cache lines to be written past the cache.
+const MIN_STREAMING_BYTES: usize = 512;
+/// How far ahead of its copying a gather asks for rows, in cache lines.
+const PREFETCH_LINES: usize = 48;
+
+/// How one job's copies are made.
+#[derive(Clone, Copy)]
+pub struct Mode {
+    pub isa: Isa,
+    pub streaming: bool,
+}
+
+/// Evenly spaced runs.
+#[derive(Clone, Copy)]
+pub struct Strided {
+    pub src: *const u8,
+    pub src_stride: usize,
+    pub dst: *mut u8,
+    pub dst_stride: usize,
+    pub count: usize,
+}
+
+/// Runs from the rows that an index names, to evenly spaced places.
+#[derive(Clone, Copy)]
+pub struct Indexed<'a> {
+    pub src: *const u8,
+    pub src_stride: usize,
+    pub dst: *mut u8,
+    pub dst_stride: usize,
+    pub index: &'a [u64],
+    pub fill: Fill,
+}
+
+/// A way of visiting runs.
+pub trait Walk: Copy {
+    unsafe fn each(self, bytes: usize, run: impl Run);
+}
+
+/// A way of copying one run, valid for some range of lengths.
+pub trait Run: Copy {
+    unsafe fn copy(self, src: *const u8, dst: *mut u8, bytes: usize);
+}
+
+impl Walk for Strided {
+    #[inline(always)]
+    unsafe fn each(self, bytes: usize, run: impl Run) {
+        for at in 0..self.count {
+            // SAFETY: the caller vouches for each of the runs.
+            unsafe {
+                run.copy(
+                    self.src.add(at * self.src_stride),
+                    self.dst.add(at * self.dst_stride),
+                    bytes,
+                )
+            };
+        }
+    }
+}
+
+impl Walk for Indexed<'_> {
+    #[inline(always)]
+    unsafe fn each(self, bytes: usize, run: impl Run) {
+        // The hardware takes over within a long row, once it has seen the start.
+        let wanted = bytes.min(1024);
+        let ahead = PREFETCH_LINES / wanted.div_ceil(64).max(1);
+        for (at, &row) in self.index.iter().enumerate() {
+            if let Some(&later) = self.index.get(at + ahead) {
+                let start = self.src.wrapping_add((later as usize).wrapping_mul(self.src_stride));
+                (0..wanted).step_by(64).for_each(|offset| prefetch(start.wrapping_add(offset)));
+                prefetch(start.wrapping_add(wanted).wrapping_sub(1));
+            }
+            // SAFETY: the caller vouches for each destination, and for each row that is not blank.
+            unsafe {
+                let dst = self.dst.add(at * self.dst_stride);
+                match row {
+                    BLANK => fill(self.fill, dst, bytes),
+                    row => run.copy(self.src.add(row as usize * self.src_stride), dst, bytes),
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint, which never faults, and every x86-64 has the instruction.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Exactly `N` bytes.
+#[derive(Clone, Copy)]
+struct Exact<const N: usize>;
+
+/// `N` to `2N` bytes, as two words that may overlap.
+#[derive(Clone, Copy)]
+struct Pair<const N: usize>;
+
+/// 64 bytes or more, in blocks of which the last may overlap.
+#[derive(Clone, Copy)]
+struct Blocks;
+
+#[derive(Clone, Copy)]
+struct Library;
+
+impl<const N: usize> Run for Exact<N> {
+    #[inline(always)]
+    unsafe fn copy(self, src: *const u8, dst: *mut u8, _: usize) {
+        // SAFETY: the run is `N` bytes long.
+        unsafe { ptr::copy_nonoverlapping(src, dst, N) }
+    }
+}
+
+impl<const N: usize> Run for Pair<N> {
+    #[inline(always)]
+    unsafe fn copy(self, src: *const u8, dst: *mut u8, bytes: usize) {
+        // SAFETY: `bytes >= N`, so both words are within the run.
+        unsafe {
+            ptr::copy_nonoverlapping(src, dst, N);
+            ptr::copy_nonoverlapping(src.add(bytes - N), dst.add(bytes - N), N);
+        }
+    }
+}
+
+impl Run for Blocks {
+    #[inline(always)]
+    unsafe fn copy(self, src: *const u8, dst: *mut u8, bytes: usize) {
+        let last = bytes - 64;
+        let mut at = 0;
+        // SAFETY: every block starts at or before `last`, and so ends within the run.
+        unsafe {
+            while at < last {
+                ptr::copy_nonoverlapping(src.add(at), dst.add(at), 64);
+                // Without this the compiler turns the loop back into a library call.
+                std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+                at += 64;
+            }
+            ptr::copy_nonoverlapping(src.add(last), dst.add(last), 64);
+        }
+    }
+}
+
+impl Run for Library {
+    #[inline(always)]
+    unsafe fn copy(self, src: *const u8, dst: *mut u8, bytes: usize) {
+        // SAFETY: this is the run itself.
+        unsafe { ptr::copy_nonoverlapping(src, dst, bytes) }
+    }
+}
+
+/// Copies every run of a walk, each `bytes` long.
+#[inline]
+pub unsafe fn copy(mode: Mode, walk: impl Walk, bytes: usize) {
+    // SAFETY: an `Isa` has AVX2 only where it was detected; the caller vouches for the runs.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if mode.isa.has_avx2() {
+            return match mode.streaming && bytes >= MIN_STREAMING_BYTES {
+                true => super::avx2::stream(walk, bytes),
+                false => super::avx2::copy(walk, bytes),
+            };
+        }
+        copy_portable(walk, bytes);
+    }
+}
+
+#[inline(never)]
+unsafe fn copy_portable(walk: impl Walk, bytes: usize) {
+    // SAFETY: the caller vouches for the runs.
+    unsafe { by_length(walk, bytes) }
+}
+
+/// Inlined into one function for each instruction set, which decides the registers used.
+#[inline(always)]
+pub(super) unsafe fn by_length(walk: impl Walk, bytes: usize) {
+    // SAFETY: each routine gets only lengths in its range; the caller vouches for the runs.
+    unsafe {
+        match bytes {
+            0 => {}
+            1 => walk.each(1, Exact::<1>),
+            2 => walk.each(2, Exact::<2>),
+            3 => walk.each(3, Exact::<3>),
+            4 => walk.each(4, Exact::<4>),
+            5..8 => walk.each(bytes, Pair::<4>),
+            8 => walk.each(8, Exact::<8>),
+            9..16 => walk.each(bytes, Pair::<8>),
+            16 => walk.each(16, Exact::<16>),
+            17..32 => walk.each(bytes, Pair::<16>),
+            32 => walk.each(32, Exact::<32>),
+            33..64 => walk.each(bytes, Pair::<32>),
+            64 => walk.each(64, Exact::<64>),
+            65..=128 => walk.each(bytes, Pair::<64>),
+            129..LIBRARY_BYTES => walk.each(bytes, Blocks),
+            _ => walk.each(bytes, Library),
+        }
+    }
+}
+
+/// Writes a fill over one run.
+pub unsafe fn fill(pattern: Fill, dst: *mut u8, bytes: usize) {
+    // SAFETY: the caller vouches for the run, and nothing else refers to it meanwhile.
+    let run = unsafe { std::slice::from_raw_parts_mut(dst, bytes) };
+    if pattern == Fill::ZERO {
+        return run.fill(0);
+    }
+    let (words, rest) = run.as_chunks_mut();
+    words.fill(pattern.0);
+    rest.copy_from_slice(&pattern.0[..rest.len()]);
+}
+
+/// Writes a fill over evenly spaced runs; the walk's source is not used.
+pub unsafe fn fill_each(mode: Mode, pattern: Fill, walk: Strided, bytes: usize) {
+    let block = [pattern.0; 8];
+    // SAFETY: the caller vouches for the destinations, and the block holds a short run.
+    unsafe {
+        if bytes <= size_of_val(&block) {
+            return copy(
+                mode,
+                Strided { src: block.as_ptr().cast(), src_stride: 0, ..walk },
+                bytes,
+            );
+        }
+        (0..walk.count).for_each(|at| fill(pattern, walk.dst.add(at * walk.dst_stride), bytes));
+    }
+}

@@ -1,0 +1,198 @@
+//! A stream with its pinned arena: moves an image to the device, runs it and brings the outputs back.
+//!
+//! The arena has two windows. A batch goes up through one and comes down through one; a larger job
+//! goes in pieces, with the host working on one window while the bus works on the other.
+#![allow(unsafe_code)]
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    driver::{Context, DeviceMemory, Event, PinnedMemory, Result, Stream},
+    image::{Image, Segment},
+};
+
+pub const WINDOW_BYTES: u64 = 8 << 20;
+
+struct Window {
+    memory: PinnedMemory,
+    /// Recorded after each transfer that uses the memory.
+    idle: Event,
+}
+
+impl Window {
+    fn host(&mut self) -> Result<&mut [u8]> {
+        self.idle.wait()?;
+        // SAFETY: the last transfer that used this window has just been waited for.
+        Ok(unsafe { self.memory.host() })
+    }
+}
+
+pub struct Times {
+    pub upload: Duration,
+    pub kernel: Duration,
+    pub download: Duration,
+}
+
+/// Each public method returns only when the device has finished what it queued, or the context is lost.
+pub struct Channel {
+    stream: Stream,
+    windows: [Window; 2],
+    /// Before the upload, before the kernel, after the kernel and after the download.
+    marks: [Event; 4],
+}
+
+impl Channel {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let event = || Event::new(context);
+        let window = || -> Result<Window> {
+            Ok(Window {
+                memory: PinnedMemory::new(context, WINDOW_BYTES as usize)?,
+                idle: event()?,
+            })
+        };
+        Ok(Self {
+            stream: Stream::new(context)?,
+            windows: [window()?, window()?],
+            marks: [event()?, event()?, event()?, event()?],
+        })
+    }
+
+    /// `outputs` are the host's places for the image's outputs, with their offsets, in order.
+    pub fn run(
+        &mut self,
+        image: &Image<'_>,
+        memory: &DeviceMemory,
+        outputs: &mut [(u64, &mut [u8])],
+    ) -> Result<Times> {
+        self.upload(image.segments(), image.upload_start, memory)?;
+        self.launch(image, memory)?;
+        self.download(memory, image.upload_start, outputs)?;
+        self.marks[3].wait()?;
+        let [before, launched, done, after] = &self.marks;
+        Ok(Times {
+            upload: launched.since(before)?,
+            kernel: done.since(launched)?,
+            download: after.since(done)?,
+        })
+    }
+
+    /// Runs an image whose inputs an earlier [`Channel::run`] left in `memory`, and leaves the
+    /// outputs there. Returns the kernel's time.
+    pub fn rerun(&mut self, image: &Image<'_>, memory: &DeviceMemory) -> Result<Duration> {
+        self.upload([image.records()].into_iter(), image.records().0, memory)?;
+        self.launch(image, memory)?;
+        self.marks[2].wait()?;
+        self.marks[2].since(&self.marks[1])
+    }
+
+    /// Times the driver's own copy between two buffers.
+    pub fn plain_copy(
+        &mut self,
+        from: &DeviceMemory,
+        to: &DeviceMemory,
+        bytes: u64,
+    ) -> Result<Duration> {
+        self.stream.record(&self.marks[1])?;
+        // SAFETY: the copy is waited for below, while both buffers are still borrowed.
+        unsafe { self.stream.copy(from, to, bytes)? };
+        self.stream.record(&self.marks[2])?;
+        self.marks[2].wait()?;
+        self.marks[2].since(&self.marks[1])
+    }
+
+    fn launch(&mut self, image: &Image<'_>, memory: &DeviceMemory) -> Result<()> {
+        assert!(image.device_bytes() <= memory.bytes, "an image does not fit its device memory");
+        self.stream.record(&self.marks[1])?;
+        // SAFETY: the image's upload is ahead on this stream, and the caller waits for the kernel.
+        unsafe { self.stream.launch(memory, image.launch)? };
+        self.stream.record(&self.marks[2])
+    }
+
+    fn upload<'a>(
+        &mut self,
+        segments: impl Iterator<Item = Segment<'a>>,
+        first: u64,
+        memory: &DeviceMemory,
+    ) -> Result<()> {
+        let mut segments = segments.peekable();
+        for (piece, start) in (first..).step_by(WINDOW_BYTES as usize).enumerate() {
+            let window = &mut self.windows[piece % 2];
+            let host = window.host()?;
+            let mut filled = 0;
+            while let Some(&(offset, bytes)) = segments.peek() {
+                let (in_window, in_segment) = overlap(start, offset, bytes.len());
+                filled = in_window.end;
+                host[in_window].copy_from_slice(&bytes[in_segment]);
+                if offset + bytes.len() as u64 > start + WINDOW_BYTES {
+                    break;
+                }
+                segments.next();
+            }
+            if piece == 0 {
+                self.stream.record(&self.marks[0])?;
+            }
+            // SAFETY: the host next touches this window through `Window::host`, which waits.
+            unsafe { self.stream.upload(&window.memory, memory, start, filled)? };
+            self.stream.record(&window.idle)?;
+            if segments.peek().is_none() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn download(
+        &mut self,
+        memory: &DeviceMemory,
+        end: u64,
+        mut outputs: &mut [(u64, &mut [u8])],
+    ) -> Result<()> {
+        let pieces = end.div_ceil(WINDOW_BYTES);
+        // Each turn asks for one piece, then empties the one before while that crosses.
+        for piece in 0..=pieces {
+            if piece < pieces {
+                let (window, start) = (&self.windows[piece as usize % 2], piece * WINDOW_BYTES);
+                // SAFETY: the host next touches this window through `Window::host`, which waits.
+                unsafe {
+                    self.stream.download(
+                        memory,
+                        start,
+                        &window.memory,
+                        WINDOW_BYTES.min(end - start) as usize,
+                    )?
+                };
+                self.stream.record(&window.idle)?;
+            }
+            if piece + 1 == pieces {
+                self.stream.record(&self.marks[3])?;
+            }
+            let Some(arrived) = piece.checked_sub(1) else { continue };
+            let (host, start) =
+                (self.windows[arrived as usize % 2].host()?, arrived * WINDOW_BYTES);
+            while let Some((offset, bytes)) = outputs.first_mut() {
+                let (in_window, in_output) = overlap(start, *offset, bytes.len());
+                bytes[in_output].copy_from_slice(&host[in_window]);
+                if *offset + bytes.len() as u64 > start + WINDOW_BYTES {
+                    break;
+                }
+                outputs = &mut outputs[1..];
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What the window at `start` shares with some bytes at `offset`, as a range of each.
+fn overlap(
+    start: u64,
+    offset: u64,
+    bytes: usize,
+) -> (std::ops::Range<usize>, std::ops::Range<usize>) {
+    let within =
+        |point: u64, first: u64, length: u64| point.saturating_sub(first).min(length) as usize;
+    let length = bytes as u64;
+    (
+        within(offset, start, WINDOW_BYTES)..within(offset + length, start, WINDOW_BYTES),
+        within(start, offset, length)..within(start + WINDOW_BYTES, offset, length),
+    )
+}

@@ -1,0 +1,371 @@
+// The one kernel, which runs a whole batch of plans. Each block takes one tile of one task.
+//
+// Every address is a 64-bit offset from `base`, which is 256-byte aligned. The host has checked
+// all indices and bounds. `records.rs` mirrors the structs and constants here, and
+// scripts/ptx.py turns this file into kernel.ptx. The tests also compile it as host C++.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+struct alignas(16) u128 { u32 part[4]; };
+
+#ifndef CHECK_GLOBAL
+#define CHECK_GLOBAL(address, bytes, alignment)
+#define CHECK_SHARED(address, bytes, start)
+#endif
+#define INLINE static __device__ __forceinline__
+
+constexpr u32 THREADS = 256;
+constexpr u32 IN_FLIGHT = 4;  // Words that a thread loads before it stores any.
+constexpr u32 WEAVE_TILE_BYTES = 32768;
+constexpr u64 BLANK = ~0ull;
+
+enum Kind : u32 { COPY, SHIFTED_COPY, JOIN, SPLIT };
+enum RowsKind : u32 { RANGE, INDEX, SPANS };
+
+struct Task { u32 first_tile; Kind kind; u64 record; };
+struct Divisor { u64 value, magic; };
+struct Axis { Divisor count; u64 src_stride, dst_stride; };  // Innermost first.
+struct Span { u64 first_step, dst_row, src_row, src_step; };
+
+// One move, cut into words in destination order.
+struct Copy {
+    u64 src, dst, src_row_stride, dst_row_stride;  // src is BLANK for a fill.
+    u64 words, run_bytes;
+    Divisor run_words;
+    u64 axes, rows, span_hints;  // Offsets of tables. A hint is the span that a tile starts in.
+    u64 fill[2];
+    u32 word_bytes, axis_count;
+    RowsKind rows_kind;
+    u32 unused;
+};
+
+// A transposition between contiguous lanes and wide rows, through shared memory.
+// In its axes, the "source" stride is the lanes' and the "destination" stride the wide rows'.
+struct Weave {
+    u64 wide_stride, rows;
+    Divisor band_count, row_tiles;
+    u64 bands, axes;
+    u32 axis_count, granule_bytes;
+};
+// Neighbouring lanes that one block moves together. `owners` gives the lane of each granule of a row.
+struct Band { u64 wide, lanes, owners; u32 width, width_magic, word_bytes, tile_rows, tile_rows_magic, unused; };
+struct alignas(16) Lane { u64 start; u16 column, width; u32 width_magic; };
+
+template <typename T> INLINE T load(const u8* base, u64 offset, u64 index = 0) {
+    const u8* address = base + offset + index * sizeof(T);
+    CHECK_GLOBAL(address, sizeof(T), alignof(T));
+    return *reinterpret_cast<const T*>(address);
+}
+
+template <typename T> INLINE void store(u8* base, u64 offset, T value) {
+    CHECK_GLOBAL(base + offset, sizeof(T), alignof(T));
+    *reinterpret_cast<T*>(base + offset) = value;
+}
+
+// Divides `number` in place and returns the remainder. The magic is (2^64 - 1) / value, which
+// makes the first guess exact or one short.
+INLINE u64 divide(u64& number, Divisor by) {
+    u64 quotient = __umul64hi(number, by.magic);
+    u64 remainder = number - quotient * by.value;
+    const bool short_by_one = remainder >= by.value;
+    number = quotient + short_by_one;
+    return short_by_one ? remainder - by.value : remainder;
+}
+
+// The magic is 2^31 / divisor + 1, which is exact while number * divisor < 2^31.
+INLINE u32 divide_small(u32 number, u32 magic) { return __umulhi(2 * number, magic); }
+
+// Peels a nest of axes off `index`, adding what they contribute to two offsets.
+INLINE void walk_axes(const u8* base, u64 axes, u32 count, u64& index, u64& src, u64& dst) {
+#pragma unroll 1
+    for (u32 at = 0; at < count; at++) {
+        const Axis axis = load<Axis>(base, axes, at);
+        const u64 turn = divide(index, axis.count);
+        src += turn * axis.src_stride;
+        dst += turn * axis.dst_stride;
+    }
+}
+
+// ---- Copies ----------------------------------------------------------------------------------
+
+struct Position { u64 src, dst, word; bool blank; };  // A run's two starts, and a word within it.
+
+INLINE Position locate(const u8* base, const Copy& copy, u32 tile, u64 index) {
+    Position at = {copy.src, copy.dst, divide(index, copy.run_words), copy.src == BLANK};
+    walk_axes(base, copy.axes, copy.axis_count, index, at.src, at.dst);
+    u64 src_row = index, dst_row = index;
+    if (copy.rows_kind == INDEX) {
+        src_row = load<u64>(base, copy.rows, index);
+    } else if (copy.rows_kind == SPANS) {
+        u32 low = load<u32>(base, copy.span_hints, tile), high = load<u32>(base, copy.span_hints, tile + 1);
+        while (low < high) {
+            const u32 middle = high - (high - low) / 2;
+            if (load<u64>(base, copy.rows + middle * sizeof(Span)) <= index) low = middle; else high = middle - 1;
+        }
+        const Span span = load<Span>(base, copy.rows, low);
+        dst_row = span.dst_row + (index - span.first_step);
+        src_row = span.src_row + (index - span.first_step) * span.src_step;
+    }
+    at.blank |= src_row == BLANK;
+    at.src += src_row * copy.src_row_stride;
+    at.dst += dst_row * copy.dst_row_stride;
+    return at;
+}
+
+template <typename Word> INLINE Word fill_word(const Copy& copy, u64 byte) {
+    return Word((byte & 8 ? copy.fill[1] : copy.fill[0]) >> (byte & 7) * 8);
+}
+
+template <> __device__ __forceinline__ u128 fill_word<u128>(const Copy& copy, u64) {
+    return {{u32(copy.fill[0]), u32(copy.fill[0] >> 32), u32(copy.fill[1]), u32(copy.fill[1] >> 32)}};
+}
+
+INLINE u64 word_index(u32 tile, u32 turn) { return (u64(tile) * IN_FLIGHT + turn) * THREADS + threadIdx.x; }
+
+// For moves whose every address is a multiple of the word.
+template <typename Word> INLINE void copy_words(u8* base, const Copy& copy, u32 tile) {
+    Word words[IN_FLIGHT];
+    u64 places[IN_FLIGHT];
+#pragma unroll
+    for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
+        if (word_index(tile, turn) >= copy.words) break;
+        const Position at = locate(base, copy, tile, word_index(tile, turn));
+        const u64 byte = at.word * sizeof(Word);
+        places[turn] = at.dst + byte;
+        words[turn] = at.blank ? fill_word<Word>(copy, byte) : load<Word>(base, at.src + byte);
+    }
+#pragma unroll
+    for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
+        if (word_index(tile, turn) >= copy.words) break;
+        store(base, places[turn], words[turn]);
+    }
+}
+
+// The 16 bytes that start `shift` bytes into a pair of words.
+INLINE u128 shifted(u128 low, u128 high, u32 shift) {
+    u32 parts[8] = {low.part[0],  low.part[1],  low.part[2],  low.part[3],
+                    high.part[0], high.part[1], high.part[2], high.part[3]};
+#pragma unroll
+    for (u32 at = 0; at < 6; at++) parts[at] = shift & 8 ? parts[at + 2] : parts[at];
+#pragma unroll
+    for (u32 at = 0; at < 5; at++) parts[at] = shift & 4 ? parts[at + 1] : parts[at];
+    u128 word;
+#pragma unroll
+    for (u32 at = 0; at < 4; at++) word.part[at] = __funnelshift_r(parts[at], parts[at + 1], (shift & 3) * 8);
+    return word;
+}
+
+// Stores those bytes of an aligned word whose bits are set in `mask`.
+INLINE void store_some(u8* base, u64 place, u128 word, u32 mask) {
+    if (mask == 0xffff) return store(base, place, word);
+#pragma unroll
+    for (u32 at = 0; at < 4; at++) {
+        const u32 bits = mask >> 4 * at & 15;
+        if (bits == 15) {
+            store(base, place + 4 * at, word.part[at]);
+        } else if (bits != 0) {
+#pragma unroll
+            for (u32 byte = 0; byte < 4; byte++) {
+                if (bits >> byte & 1) store(base, place + 4 * at + byte, u8(word.part[at] >> 8 * byte));
+            }
+        }
+    }
+}
+
+// For long runs at odd addresses, with a fill of zero. Each thread owns one aligned 16-byte word
+// of the destination, and builds it from the aligned source words that hold its bytes. Those stay
+// within the input's slot, since slots are padded to 16 bytes.
+INLINE void copy_shifted(u8* base, const Copy& copy, u32 tile) {
+#pragma unroll 1
+    for (u32 first = 0; first < IN_FLIGHT; first += 2) {
+        u128 low[2] = {}, high[2] = {};
+        u64 places[2] = {};
+        u32 shifts[2] = {}, masks[2] = {};
+#pragma unroll
+        for (u32 turn = 0; turn < 2; turn++) {
+            if (word_index(tile, first + turn) >= copy.words) break;
+            const Position at = locate(base, copy, tile, word_index(tile, first + turn));
+            const u64 place = (at.dst & ~15ull) + at.word * 16, run_end = at.dst + copy.run_bytes;
+            if (place >= run_end) continue;
+            const u32 begin = at.word == 0 ? at.dst & 15 : 0, end = run_end - place < 16 ? run_end - place : 16;
+            const u64 src = at.src + (place - at.dst);
+            places[turn] = place;
+            masks[turn] = (1u << end) - (1u << begin);
+            shifts[turn] = src & 15;
+            if (!at.blank && shifts[turn] + begin < 16) low[turn] = load<u128>(base, src & ~15ull);
+            if (!at.blank && shifts[turn] + end > 16) high[turn] = load<u128>(base, (src & ~15ull) + 16);
+        }
+#pragma unroll
+        for (u32 turn = 0; turn < 2; turn++) {
+            if (masks[turn] != 0) store_some(base, places[turn], shifted(low[turn], high[turn], shifts[turn]), masks[turn]);
+        }
+    }
+}
+
+// ---- Weaves ----------------------------------------------------------------------------------
+
+// One block's rows of one band. Shared memory holds them packed, in the wide rows' order.
+struct Tile { u8* base; u8* shared; Band band; u64 wide_stride, lane_offset, first_row; u32 rows; };
+
+// Permutes the 16-byte words of each 128 bytes, so that a column spreads over all the banks.
+template <typename T> INLINE T& staged(const Tile& tile, u32 position) {
+    const u32 mixed = position ^ ((position >> 7 ^ position >> 10 ^ position >> 13) & 7) << 4;
+    CHECK_SHARED(tile.shared + mixed, sizeof(T), tile.shared);
+    return *reinterpret_cast<T*>(tile.shared + mixed);
+}
+
+template <typename Word, bool joining> INLINE void move_wide_words(const Tile& tile) {
+    const u32 bytes = tile.rows * tile.band.width, whole = bytes / sizeof(Word) * sizeof(Word);
+    const auto place = [&](u32 position) {
+        const u32 row = divide_small(position, tile.band.width_magic);
+        return tile.band.wide + row * tile.wide_stride + (position - row * tile.band.width);
+    };
+    constexpr u32 stride = THREADS * sizeof(Word);
+#pragma unroll 1
+    for (u32 first = threadIdx.x * sizeof(Word); first < whole; first += IN_FLIGHT * stride) {
+        Word words[IN_FLIGHT];
+#pragma unroll
+        for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
+            const u32 position = first + turn * stride;
+            if (position < whole) words[turn] = joining ? staged<Word>(tile, position) : load<Word>(tile.base, place(position));
+        }
+#pragma unroll
+        for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
+            const u32 position = first + turn * stride;
+            if (position >= whole) break;
+            if (joining) store(tile.base, place(position), words[turn]); else staged<Word>(tile, position) = words[turn];
+        }
+    }
+    // Words cross rows where the band is the whole row, so the last tile may end within one.
+    const u32 last = whole + threadIdx.x;
+    if (last < bytes) {
+        if (joining) store(tile.base, place(last), staged<u8>(tile, last)); else staged<u8>(tile, last) = load<u8>(tile.base, place(last));
+    }
+}
+
+template <bool joining> INLINE void move_wide(const Tile& tile) {
+    switch (tile.band.word_bytes) {
+        case 16: return move_wide_words<u128, joining>(tile);
+        case 8: return move_wide_words<u64, joining>(tile);
+        case 4: return move_wide_words<u32, joining>(tile);
+        case 2: return move_wide_words<u16, joining>(tile);
+        default: return move_wide_words<u8, joining>(tile);
+    }
+}
+
+// Up to 16 consecutive bytes of a lane, and a cursor over their places in shared memory.
+struct Stretch {
+    u64 place;
+    u32 bytes, position, left_in_row, lane_width;
+
+    __device__ __forceinline__ bool is_word() const { return bytes == 16 && place % 16 == 0; }
+
+    __device__ __forceinline__ u32 next(u32 granule, u32 band_width) {
+        const u32 current = position;
+        position += granule;
+        left_in_row -= granule;
+        if (left_in_row == 0) {
+            position += band_width - lane_width;
+            left_in_row = lane_width;
+        }
+        return current;
+    }
+};
+
+// Counting the tile's bytes lane by lane, the stretch that starts at `count`. Every lane holds a
+// multiple of 16 bytes of a full tile, so no stretch crosses two.
+template <typename Granule> INLINE Stretch stretch_at(const Tile& tile, u32 count) {
+    const u32 column = divide_small(count, tile.band.tile_rows_magic);
+    if (column >= tile.band.width) return {};
+    const Lane lane = load<Lane>(tile.base, tile.band.lanes, load<u8>(tile.base, tile.band.owners, column / sizeof(Granule)));
+    const u32 offset = count - lane.column * tile.band.tile_rows, held = tile.rows * lane.width;
+    const u32 row = divide_small(offset, lane.width_magic), within = offset - row * lane.width;
+    const u32 bytes = offset >= held ? 0 : held - offset < 16 ? held - offset : 16;
+    const u64 place = lane.start + tile.lane_offset + tile.first_row * lane.width + offset;
+    return {place, bytes, row * tile.band.width + lane.column + within, lane.width - within, lane.width};
+}
+
+template <typename Granule> union Granules { u128 word; Granule each[16 / sizeof(Granule)]; };
+
+template <typename Granule, bool joining> INLINE void move_lane_granules(const Tile& tile) {
+    constexpr u32 size = sizeof(Granule), stride = THREADS * 16;
+#pragma unroll 1
+    for (u32 first = threadIdx.x * 16; first < tile.band.tile_rows * tile.band.width; first += IN_FLIGHT * stride) {
+        Stretch stretches[IN_FLIGHT];
+        Granules<Granule> words[IN_FLIGHT];
+#pragma unroll
+        for (u32 turn = 0; turn < IN_FLIGHT; turn++) stretches[turn] = stretch_at<Granule>(tile, first + turn * stride);
+#pragma unroll
+        for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
+            if (joining && stretches[turn].is_word()) words[turn].word = load<u128>(tile.base, stretches[turn].place);
+        }
+#pragma unroll
+        for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
+            Stretch& stretch = stretches[turn];
+            if (stretch.is_word()) {
+#pragma unroll
+                for (u32 at = 0; at < 16 / size; at++) {
+                    Granule& shared = staged<Granule>(tile, stretch.next(size, tile.band.width));
+                    if (joining) shared = words[turn].each[at]; else words[turn].each[at] = shared;
+                }
+                if (!joining) store(tile.base, stretch.place, words[turn].word);
+                continue;
+            }
+#pragma unroll 1
+            for (u32 byte = 0; byte < stretch.bytes; byte += size) {
+                Granule& shared = staged<Granule>(tile, stretch.next(size, tile.band.width));
+                if (joining) shared = load<Granule>(tile.base, stretch.place + byte); else store(tile.base, stretch.place + byte, shared);
+            }
+        }
+    }
+}
+
+template <bool joining> INLINE void move_lanes(const Tile& tile, u32 granule_bytes) {
+    switch (granule_bytes) {
+        case 16: return move_lane_granules<u128, joining>(tile);
+        case 8: return move_lane_granules<u64, joining>(tile);
+        case 4: return move_lane_granules<u32, joining>(tile);
+        case 2: return move_lane_granules<u16, joining>(tile);
+        default: return move_lane_granules<u8, joining>(tile);
+    }
+}
+
+// Both sides of global memory are touched in order, in whole words; the scattering is done in
+// shared memory. Neighbouring blocks take neighbouring bands of the same rows.
+INLINE void run_weave(u8* base, u8* shared, const Weave& weave, bool joining, u64 index) {
+    Tile tile = {base, shared, load<Band>(base, weave.bands, divide(index, weave.band_count)), weave.wide_stride, 0, 0, 0};
+    tile.first_row = divide(index, weave.row_tiles) * tile.band.tile_rows;
+    tile.rows = weave.rows - tile.first_row < tile.band.tile_rows ? weave.rows - tile.first_row : tile.band.tile_rows;
+    tile.band.wide += tile.first_row * weave.wide_stride;
+    walk_axes(base, weave.axes, weave.axis_count, index, tile.lane_offset, tile.band.wide);
+    if (joining) move_lanes<true>(tile, weave.granule_bytes); else move_wide<false>(tile);
+    __syncthreads();
+    if (joining) move_wide<true>(tile); else move_lanes<false>(tile, weave.granule_bytes);
+}
+
+// ---- The kernel ------------------------------------------------------------------------------
+
+extern "C" __global__ void __launch_bounds__(THREADS, 4) run_tasks(u8* base, u64 tasks, u32 task_count) {
+    __shared__ u128 shared[WEAVE_TILE_BYTES / 16];
+    u32 low = 0, high = task_count - 1;
+    while (low < high) {
+        const u32 middle = high - (high - low) / 2;
+        if (load<u32>(base, tasks + middle * sizeof(Task)) <= blockIdx.x) low = middle; else high = middle - 1;
+    }
+    const Task task = load<Task>(base, tasks, low);
+    const u32 tile = blockIdx.x - task.first_tile;
+    if (task.kind == JOIN || task.kind == SPLIT) {
+        return run_weave(base, reinterpret_cast<u8*>(shared), load<Weave>(base, task.record), task.kind == JOIN, tile);
+    }
+    const Copy copy = load<Copy>(base, task.record);
+    if (task.kind == SHIFTED_COPY) return copy_shifted(base, copy, tile);
+    switch (copy.word_bytes) {
+        case 16: return copy_words<u128>(base, copy, tile);
+        case 8: return copy_words<u64>(base, copy, tile);
+        case 4: return copy_words<u32>(base, copy, tile);
+        case 2: return copy_words<u16>(base, copy, tile);
+        default: return copy_words<u8>(base, copy, tile);
+    }
+}

@@ -1,0 +1,135 @@
+//! One of a GPU's workers: turns a batch into one upload, one launch and one download.
+#![allow(unsafe_code)]
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    Gpu, Tuning,
+    channel::{Channel, WINDOW_BYTES},
+    driver::DeviceMemory,
+    image::Image,
+};
+use crate::{
+    backend::{Task, Work, Worker},
+    error::{Result, ensure},
+    metrics::TransferMetrics,
+};
+
+/// Allocating stalls the whole device, so a worker keeps its memory between batches, up to this.
+const KEPT_BYTES: u64 = 256 << 20;
+
+pub struct GpuWorker {
+    gpu: Arc<Gpu>,
+    channel: Channel,
+    memory: Option<DeviceMemory>,
+    transfers: TransferMetrics,
+}
+
+impl GpuWorker {
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        let channel = gpu.guard(gpu.context.enter().and_then(|()| Channel::new(&gpu.context)))?;
+        Ok(Self {
+            gpu: Arc::clone(gpu),
+            channel,
+            memory: None,
+            transfers: TransferMetrics::register(),
+        })
+    }
+
+    /// Runs a batch, and returns it as it then stands on the device, for timing.
+    pub fn run_resident<'a>(&'a mut self, batch: &'a [Work<Tuning>]) -> Result<Resident<'a>> {
+        let image = Image::new(batch.iter())?;
+        ensure!(image.launch.tiles > 0, BadRequest, "there are no bytes to move");
+        let memory = self.memory_for(&image)?;
+        self.execute(&image, &memory, batch.iter())?;
+        let moved_bytes = batch.iter().map(|work| work.plan.moved_bytes()).sum();
+        let buffer = || self.gpu.guard(DeviceMemory::new(&self.gpu.context, moved_bytes));
+        Ok(Resident { copy: [buffer()?, buffer()?], worker: self, batch, memory })
+    }
+
+    fn memory_for(&mut self, image: &Image<'_>) -> Result<DeviceMemory> {
+        self.gpu.check_healthy()?;
+        self.gpu.guard(self.gpu.context.enter())?;
+        let (bytes, limit) = (image.device_bytes(), self.gpu.worker_bytes);
+        ensure!(
+            bytes <= limit,
+            TooLarge,
+            "the job needs {bytes} bytes on the GPU, but half of --device-memory is {limit}"
+        );
+        // Memory that is too small is freed here, before more is asked for.
+        if let Some(memory) = self.memory.take().filter(|memory| memory.bytes >= bytes) {
+            return Ok(memory);
+        }
+        let roomy = if bytes <= KEPT_BYTES {
+            bytes.next_power_of_two().max(2 * WINDOW_BYTES)
+        } else {
+            bytes
+        };
+        self.gpu.guard(DeviceMemory::new(&self.gpu.context, roomy.min(limit)))
+    }
+
+    fn execute<'a>(
+        &mut self,
+        image: &Image<'_>,
+        memory: &DeviceMemory,
+        batch: impl Iterator<Item = &'a Work<Tuning>>,
+    ) -> Result<Duration> {
+        let mut outputs = Vec::with_capacity(image.outputs.len());
+        for (work, &start) in batch.zip(&image.outputs) {
+            // The gaps between outputs hold other callers' old bytes, and are left on the device.
+            for (&offset, &bytes) in work.plan.output_offsets().iter().zip(work.plan.output_bytes())
+            {
+                // SAFETY: a `Work`'s buffer holds its plan's outputs, which do not overlap. A GPU's
+                // jobs are never shared out, so no other thread has this one.
+                let host = unsafe {
+                    std::slice::from_raw_parts_mut(
+                        work.output.as_mut_ptr().add(offset as usize),
+                        bytes as usize,
+                    )
+                };
+                outputs.push((start + offset, host));
+            }
+        }
+        let times = self.gpu.guard(self.channel.run(image, memory, &mut outputs))?;
+        self.transfers.upload.record(times.upload);
+        self.transfers.download.record(times.download);
+        Ok(times.kernel)
+    }
+}
+
+impl Worker<Tuning> for GpuWorker {
+    fn run(&mut self, batch: &mut [Task<'_, Tuning>]) -> Result<()> {
+        let works = batch.iter().map(|task| task.work);
+        let image = Image::new(works.clone())?;
+        if image.launch.tiles == 0 {
+            return self.gpu.check_healthy();
+        }
+        let memory = self.memory_for(&image)?;
+        let kernel_time = self.execute(&image, &memory, works)?;
+        self.memory = Some(memory).filter(|memory| memory.bytes <= KEPT_BYTES);
+        batch.iter_mut().for_each(|task| task.kernel_time = kernel_time);
+        Ok(())
+    }
+}
+
+/// A batch whose inputs are on the device.
+pub struct Resident<'a> {
+    worker: &'a mut GpuWorker,
+    batch: &'a [Work<Tuning>],
+    memory: DeviceMemory,
+    copy: [DeviceMemory; 2],
+}
+
+impl Resident<'_> {
+    /// Encodes the batch, uploads its records and runs it. Returns the kernel's own time.
+    pub fn run(&mut self) -> Result<Duration> {
+        let image = Image::new(self.batch.iter())?;
+        self.worker.gpu.guard(self.worker.channel.rerun(&image, &self.memory))
+    }
+
+    /// The time of a device-to-device copy of as many bytes as the batch writes.
+    pub fn plain_copy(&mut self) -> Result<Duration> {
+        let [from, to] = &self.copy;
+        self.worker.gpu.guard(self.worker.channel.plain_copy(from, to, to.bytes))
+    }
+}

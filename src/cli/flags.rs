@@ -1,0 +1,45 @@
+//! Kinds of value that several commands' flags take.
+
+use std::{num::NonZero, thread};
+
+use bytesize::ByteSize;
+use clap::{ValueEnum, builder::RangedU64ValueParser};
+
+use crate::engine::DeviceKind;
+
+const MAX_THREADS: u64 = 1024;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Device {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+impl Device {
+    pub fn kind(self) -> Option<DeviceKind> {
+        match self {
+            Self::Auto => None,
+            Self::Cpu => Some(DeviceKind::Cpu),
+            Self::Cuda => Some(DeviceKind::Cuda),
+        }
+    }
+}
+
+/// A positive size such as `64MiB`, `1GB` or `4096`.
+pub fn size(text: &str) -> Result<u64, String> {
+    match text.parse::<ByteSize>().map(|size| size.as_u64()) {
+        Ok(bytes @ 1..=0x4000_0000_0000) => Ok(bytes),
+        Ok(_) => Err("expected a size from 1 byte to 64TiB".to_owned()),
+        Err(_) => Err("expected a size such as 64MiB".to_owned()),
+    }
+}
+
+pub fn thread_count() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=MAX_THREADS)
+}
+
+/// The cores that this process may use, under its affinity and its container's quota.
+pub fn cores() -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get)
+}

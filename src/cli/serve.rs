@@ -1,0 +1,121 @@
+//! `tensorsplice serve`: its flags, their defaults, and logging.
+
+use std::{
+    io::{self, IsTerminal},
+    time::Duration,
+};
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+
+use super::flags::{self, Device};
+use crate::{
+    engine,
+    memory::system,
+    server::{self, Address},
+};
+
+const DEFAULT_BUDGET_BYTES: u64 = 1 << 30;
+
+#[derive(Args)]
+pub struct Serve {
+    /// Where to serve gRPC: HOST:PORT or unix:PATH. Repeat it, or separate with commas.
+    #[arg(
+        long,
+        env = "TENSORSPLICE_LISTEN",
+        value_name = "ADDRESS",
+        value_delimiter = ',',
+        default_value = "127.0.0.1:50051"
+    )]
+    listen: Vec<Address>,
+
+    /// Where to serve /metrics.
+    #[arg(
+        long,
+        env = "TENSORSPLICE_METRICS_LISTEN",
+        value_name = "HOST:PORT",
+        default_value = "127.0.0.1:9464"
+    )]
+    metrics_listen: String,
+
+    /// auto: a GPU for requests that ask for one, else the CPU. cpu: no GPU is opened. cuda: every
+    /// request runs on a GPU.
+    #[arg(long, env = "TENSORSPLICE_DEVICE", value_enum, default_value = "auto")]
+    device: Device,
+
+    /// CPU workers, and as many I/O threads [default: the cores that the process may use]
+    #[arg(long, env = "TENSORSPLICE_WORKERS", value_name = "N", value_parser = flags::thread_count())]
+    workers: Option<usize>,
+
+    /// The memory for requests and results in flight [default: 1GiB, or half of a smaller container's limit]
+    #[arg(long, env = "TENSORSPLICE_MEMORY_BUDGET", value_name = "SIZE", value_parser = flags::size)]
+    memory_budget: Option<u64>,
+
+    /// The largest request message, and the largest unary reply.
+    #[arg(long, env = "TENSORSPLICE_MAX_MESSAGE_SIZE", value_name = "SIZE", value_parser = message_size, default_value = "64MiB")]
+    max_message_size: usize,
+
+    /// The most memory that batches may take on each GPU; one job may take half.
+    #[arg(long, env = "TENSORSPLICE_DEVICE_MEMORY", value_name = "SIZE", value_parser = flags::size, default_value = "4GiB")]
+    device_memory: u64,
+
+    /// The primitives cached for each device; 0 disables the cache.
+    #[arg(long, env = "TENSORSPLICE_CACHE_ENTRIES", value_name = "N", default_value_t = 1024)]
+    cache_entries: u32,
+
+    /// How long calls in flight get to finish after SIGTERM or SIGINT.
+    #[arg(long, env = "TENSORSPLICE_DRAIN_TIMEOUT", value_name = "TIME", value_parser = humantime::parse_duration, default_value = "20s")]
+    drain_timeout: Duration,
+
+    /// Logs go to standard error, filtered by RUST_LOG.
+    #[arg(long, env = "TENSORSPLICE_LOG_FORMAT", value_enum, default_value = "text")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+fn message_size(text: &str) -> Result<usize, String> {
+    match flags::size(text)? {
+        bytes @ ..=0x8000_0000 => Ok(bytes as usize),
+        _ => Err("protobuf allows 2GiB at most".to_owned()),
+    }
+}
+
+impl Serve {
+    pub fn run(self) -> Result<()> {
+        start_logging(self.log_format);
+        let default_budget =
+            || DEFAULT_BUDGET_BYTES.min(system::container_limit_bytes().unwrap_or(u64::MAX) / 2);
+        let engine = engine::Config {
+            memory_budget: self.memory_budget.unwrap_or_else(default_budget),
+            device_memory: self.device_memory,
+            cache_entries: self.cache_entries as usize,
+            ..engine::Config::unbounded(
+                self.device.kind(),
+                self.workers.unwrap_or_else(flags::cores),
+            )
+        };
+        let config = server::Config {
+            listen: self.listen,
+            metrics_listen: self.metrics_listen,
+            max_message_bytes: self.max_message_size,
+            drain_timeout: self.drain_timeout,
+        };
+        server::serve(&config, engine)
+    }
+}
+
+fn start_logging(format: LogFormat) {
+    let filter =
+        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
+    match format {
+        LogFormat::Text => logs.with_target(false).with_ansi(io::stderr().is_terminal()).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+}

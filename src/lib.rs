@@ -1,0 +1,24 @@
+//! A gRPC service that concatenates, splits and gathers tensors on a CPU or CUDA worker pool.
+//!
+//! The lasting interfaces are the schema, the flags, the metric names and the error reasons, so
+//! this library exports only its entry point. `docs/architecture.md` maps the modules.
+
+mod backend;
+mod bench;
+mod cli;
+mod engine;
+mod error;
+mod limits;
+mod memory;
+mod metrics;
+mod op;
+mod plan;
+mod scheduler;
+mod selftest;
+mod server;
+mod tensor;
+
+/// Runs the command line in this process's arguments.
+pub fn run() -> std::process::ExitCode {
+    cli::run()
+}

@@ -1,0 +1,22 @@
+//! The fixed limits that callers can see. Those that an operator sets are flags.
+
+pub const MAX_RANK: usize = 9;
+pub const MAX_LOD_LEVELS: usize = 8;
+pub const MAX_INPUTS: usize = 4096;
+pub const MAX_OUTPUTS: usize = 4096;
+pub const MAX_STEPS: usize = 256;
+
+/// The largest dim, row count or byte count: what an `int64` on the wire can say.
+pub const MAX_EXTENT: u64 = i64::MAX as u64;
+
+/// Tensor data in one message of a stream's reply; well under gRPC's default limit of 4 MiB.
+pub const MAX_CHUNK_BYTES: usize = 1 << 20;
+
+/// Requests that one stream may have admitted and not yet answered in full.
+pub const MAX_IDS_IN_FLIGHT: usize = 1024;
+
+/// Outputs smaller than this are copied into the reply's frame; larger ones are sent from where they lie.
+pub const MAX_COPIED_OUTPUT_BYTES: usize = 4096;
+
+/// LoD offsets in one result. At ten bytes each they stay under protobuf's limit of 2 GiB a message.
+pub const MAX_REPLY_OFFSETS: u64 = 200_000_000;

@@ -1,0 +1,11 @@
+//! Memory for requests in flight: the budget that bounds it and the pool that supplies it.
+
+mod budget;
+mod buffer;
+mod ledger;
+mod pool;
+pub mod system;
+
+pub use budget::{Budget, Reservation};
+pub use buffer::{Buffer, SharedBuffer};
+pub use pool::Pool;

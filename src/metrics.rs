@@ -1,0 +1,186 @@
+//! Every metric's name, labels and buckets. Handles are looked up once, never per request.
+
+use std::{sync::OnceLock, time::Duration};
+
+use metrics::{
+    Counter, Gauge, Histogram, counter, describe_counter, describe_gauge, describe_histogram,
+    gauge, histogram,
+};
+use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
+
+use crate::error::Code;
+
+const REQUESTS: &str = "tensorsplice_requests_total";
+const REQUEST_DURATION: &str = "tensorsplice_request_duration_seconds";
+const QUEUE_DURATION: &str = "tensorsplice_queue_duration_seconds";
+const BATCH_JOBS: &str = "tensorsplice_batch_jobs";
+const KERNEL_DURATION: &str = "tensorsplice_kernel_duration_seconds";
+const MOVED_BYTES: &str = "tensorsplice_moved_bytes_total";
+const TRANSFER_DURATION: &str = "tensorsplice_transfer_duration_seconds";
+const CACHE_HITS: &str = "tensorsplice_primitive_cache_hits_total";
+const CACHE_MISSES: &str = "tensorsplice_primitive_cache_misses_total";
+const CACHE_EVICTIONS: &str = "tensorsplice_primitive_cache_evictions_total";
+const CACHE_ENTRIES: &str = "tensorsplice_primitive_cache_entries";
+const MEMORY_RESERVED: &str = "tensorsplice_memory_reserved_bytes";
+const MEMORY_BUDGET: &str = "tensorsplice_memory_budget_bytes";
+const BUILD_INFO: &str = "tensorsplice_build_info";
+
+/// Installs the Prometheus recorder. Handles made before this record nothing.
+pub fn install() -> Result<PrometheusHandle, BuildError> {
+    let doubling = |first: f64, count: i32| -> Vec<f64> {
+        (0..count).map(|step| first * 2f64.powi(step)).collect()
+    };
+    let handle = PrometheusBuilder::new()
+        .set_buckets(&doubling(1e-6, 26))?
+        .set_buckets_for_metric(Matcher::Full(BATCH_JOBS.into()), &doubling(1.0, 9))?
+        .install_recorder()?;
+    describe_counter!(REQUESTS, "Requests ended, each request on a stream counting as one.");
+    describe_histogram!(REQUEST_DURATION, "From a request's arrival until its outcome is known.");
+    describe_histogram!(QUEUE_DURATION, "From queueing a job until its batch starts.");
+    describe_histogram!(BATCH_JOBS, "Jobs in each batch.");
+    describe_histogram!(KERNEL_DURATION, "Time that a job's copying took.");
+    describe_counter!(MOVED_BYTES, "Bytes that plans wrote.");
+    describe_histogram!(TRANSFER_DURATION, "Time that a batch spent crossing to or from a GPU.");
+    describe_counter!(CACHE_HITS, "Requests whose primitive was cached.");
+    describe_counter!(CACHE_MISSES, "Requests whose primitive had to be built.");
+    describe_counter!(CACHE_EVICTIONS, "Primitives dropped to keep the cache within its bounds.");
+    describe_gauge!(CACHE_ENTRIES, "Primitives in the cache.");
+    describe_gauge!(MEMORY_RESERVED, "Bytes reserved by requests and results in flight.");
+    describe_gauge!(MEMORY_BUDGET, "The most bytes that may be reserved.");
+    describe_gauge!(BUILD_INFO, "Always 1; the label gives the version.");
+    gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION")).set(1.0);
+    Ok(handle)
+}
+
+/// Publishes the budget's state. Called on each scrape, which keeps it off the request path.
+pub fn set_memory(reserved_bytes: u64, budget_bytes: u64) {
+    gauge!(MEMORY_RESERVED).set(reserved_bytes as f64);
+    gauge!(MEMORY_BUDGET).set(budget_bytes as f64);
+}
+
+/// The `op` label: a closed set, so that no caller can invent a series.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum OpLabel {
+    Concat,
+    Split,
+    ConcatGrad,
+    Stack,
+    GatherRows,
+    ScatterRows,
+    RepeatRows,
+    SequenceToBatch,
+    BatchToSequence,
+    SequenceConcat,
+    SequencePad,
+    SequenceUnpad,
+    Program,
+    Recipe,
+    Unknown,
+}
+
+impl OpLabel {
+    const COUNT: usize = Self::Unknown as usize + 1;
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Concat => "concat",
+            Self::Split => "split",
+            Self::ConcatGrad => "concat_grad",
+            Self::Stack => "stack",
+            Self::GatherRows => "gather_rows",
+            Self::ScatterRows => "scatter_rows",
+            Self::RepeatRows => "repeat_rows",
+            Self::SequenceToBatch => "sequence_to_batch",
+            Self::BatchToSequence => "batch_to_sequence",
+            Self::SequenceConcat => "sequence_concat",
+            Self::SequencePad => "sequence_pad",
+            Self::SequenceUnpad => "sequence_unpad",
+            Self::Program => "program",
+            Self::Recipe => "recipe",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+/// Counts one finished request. A series appears when it is first used.
+pub fn record_request(op: OpLabel, code: Code, duration: Duration) {
+    static COUNTS: [[OnceLock<Counter>; Code::COUNT]; OpLabel::COUNT] =
+        [const { [const { OnceLock::new() }; Code::COUNT] }; OpLabel::COUNT];
+    static DURATIONS: [OnceLock<Histogram>; OpLabel::COUNT] =
+        [const { OnceLock::new() }; OpLabel::COUNT];
+    COUNTS[op as usize][code as usize]
+        .get_or_init(|| counter!(REQUESTS, "op" => op.name(), "code" => code.name()))
+        .increment(1);
+    DURATIONS[op as usize]
+        .get_or_init(|| histogram!(REQUEST_DURATION, "op" => op.name()))
+        .record(duration);
+}
+
+/// What one device's workers record.
+pub struct DeviceMetrics {
+    device: String,
+    queue_duration: Histogram,
+    batch_jobs: Histogram,
+    kernels: [OnceLock<(Histogram, Counter)>; OpLabel::COUNT],
+}
+
+impl DeviceMetrics {
+    pub fn new(device: &str) -> Self {
+        Self {
+            device: device.to_owned(),
+            queue_duration: histogram!(QUEUE_DURATION, "device" => device.to_owned()),
+            batch_jobs: histogram!(BATCH_JOBS, "device" => device.to_owned()),
+            kernels: Default::default(),
+        }
+    }
+
+    pub fn record_batch(&self, jobs: usize) {
+        self.batch_jobs.record(jobs as f64);
+    }
+
+    pub fn record_job(&self, op: OpLabel, queued: Duration, kernel: Duration, moved_bytes: u64) {
+        let (duration, moved) = self.kernels[op as usize].get_or_init(|| {
+            let labels = [("op", op.name().to_owned()), ("device", self.device.clone())];
+            (histogram!(KERNEL_DURATION, &labels), counter!(MOVED_BYTES, &labels))
+        });
+        self.queue_duration.record(queued);
+        duration.record(kernel);
+        moved.increment(moved_bytes);
+    }
+}
+
+/// What one device's primitive cache records.
+#[derive(Clone)]
+pub struct CacheMetrics {
+    pub hits: Counter,
+    pub misses: Counter,
+    pub evictions: Counter,
+    pub entries: Gauge,
+}
+
+impl CacheMetrics {
+    pub fn new(device: &str) -> Self {
+        let labels = [("device", device.to_owned())];
+        Self {
+            hits: counter!(CACHE_HITS, &labels),
+            misses: counter!(CACHE_MISSES, &labels),
+            evictions: counter!(CACHE_EVICTIONS, &labels),
+            entries: gauge!(CACHE_ENTRIES, &labels),
+        }
+    }
+}
+
+/// The time that batches spend on the bus.
+pub struct TransferMetrics {
+    pub upload: Histogram,
+    pub download: Histogram,
+}
+
+impl TransferMetrics {
+    pub fn register() -> Self {
+        Self {
+            upload: histogram!(TRANSFER_DURATION, "direction" => "upload"),
+            download: histogram!(TRANSFER_DURATION, "direction" => "download"),
+        }
+    }
+}

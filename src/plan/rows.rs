@@ -1,0 +1,162 @@
+//! Row maps: for each step of a pass, the row that it writes and the row that it reads.
+
+use std::ops::Range;
+
+/// In an index, the entry for a row that gets the fill.
+pub const BLANK: u64 = u64::MAX;
+
+/// Destination rows rise with the steps in every form, so no two steps write the same row.
+#[derive(Debug)]
+pub enum Rows {
+    /// Step `i` copies row `src_first + i` to row `dst_first + i`.
+    Range {
+        src_first: u64,
+        dst_first: u64,
+    },
+    /// Step `i` copies row `index[i]` to row `i`.
+    Index(Vec<u64>),
+    Spans(Vec<Span>),
+}
+
+/// Consecutive steps that write consecutive rows.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub first_step: u64,
+    pub rows: u64,
+    pub dst_row: u64,
+    pub source: SpanSource,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SpanSource {
+    /// Consecutive rows from this one.
+    From(u64),
+    /// This row again and again.
+    Repeat(u64),
+    Blank,
+}
+
+/// Rows, and how far they reach on each side. A reach that overflows saturates, and then fails
+/// the plan's bounds check.
+#[derive(Debug)]
+pub struct RowMap {
+    rows: Rows,
+    steps: u64,
+    src_rows: u64,
+    dst_rows: u64,
+}
+
+impl RowMap {
+    pub const EMPTY: Self = Self::range(0, 0, 0);
+
+    pub const fn range(src_first: u64, dst_first: u64, steps: u64) -> Self {
+        Self {
+            rows: Rows::Range { src_first, dst_first },
+            steps,
+            src_rows: src_first.saturating_add(steps),
+            dst_rows: dst_first.saturating_add(steps),
+        }
+    }
+
+    pub fn index(index: Vec<u64>) -> Self {
+        // Adding one wraps BLANK to zero, so blanks reach no row.
+        let src_rows = index.iter().fold(0, |most: u64, row| most.max(row.wrapping_add(1)));
+        let steps = index.len() as u64;
+        Self { rows: Rows::Index(index), steps, src_rows, dst_rows: steps }
+    }
+
+    pub fn rows(&self) -> &Rows {
+        &self.rows
+    }
+
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// One past the last row read.
+    pub(super) fn src_rows(&self) -> u64 {
+        self.src_rows
+    }
+
+    /// One past the last row written.
+    pub(super) fn dst_rows(&self) -> u64 {
+        self.dst_rows
+    }
+
+    /// The same range with every row cut into `fold` rows.
+    pub(super) fn folded(&self, fold: u64) -> Option<Self> {
+        let Rows::Range { src_first, dst_first } = self.rows else { return None };
+        Some(Self::range(
+            src_first.checked_mul(fold)?,
+            dst_first.checked_mul(fold)?,
+            self.steps.checked_mul(fold)?,
+        ))
+    }
+}
+
+impl Span {
+    /// The parts of `spans` that fall within some steps.
+    pub fn clip(spans: &[Self], steps: Range<u64>) -> impl Iterator<Item = Self> + '_ {
+        let first = spans.partition_point(|span| span.first_step + span.rows <= steps.start);
+        spans[first..].iter().take_while(move |span| span.first_step < steps.end).map(move |span| {
+            let first_step = span.first_step.max(steps.start);
+            let skipped = first_step - span.first_step;
+            Self {
+                first_step,
+                rows: (span.first_step + span.rows).min(steps.end) - first_step,
+                dst_row: span.dst_row + skipped,
+                source: match span.source {
+                    SpanSource::From(row) => SpanSource::From(row + skipped),
+                    other => other,
+                },
+            }
+        })
+    }
+}
+
+/// Builds a map of spans by walking the destination from its first row.
+pub struct Spans {
+    spans: Vec<Span>,
+    steps: u64,
+    src_rows: u64,
+    next_row: u64,
+}
+
+impl Spans {
+    /// What the budget is charged for each span.
+    pub const BYTES_EACH: u64 = size_of::<Span>() as u64;
+
+    pub fn with_capacity(spans: usize) -> Self {
+        Self { spans: Vec::with_capacity(spans), steps: 0, src_rows: 0, next_row: 0 }
+    }
+
+    /// Writes the next `rows` destination rows.
+    pub fn push(&mut self, rows: u64, source: SpanSource) {
+        if rows == 0 {
+            return;
+        }
+        self.spans.push(Span { first_step: self.steps, rows, dst_row: self.next_row, source });
+        self.src_rows = self.src_rows.max(match source {
+            SpanSource::From(row) => row.saturating_add(rows),
+            SpanSource::Repeat(row) => row.saturating_add(1),
+            SpanSource::Blank => 0,
+        });
+        self.steps = self.steps.saturating_add(rows);
+        self.next_row = self.next_row.saturating_add(rows);
+    }
+
+    /// Leaves the destination rows before this one to another pass.
+    pub fn skip_to(&mut self, row: u64) {
+        self.next_row = self.next_row.max(row);
+    }
+
+    pub fn finish(self) -> RowMap {
+        let dst_rows = self.spans.last().map_or(0, |last| last.dst_row.saturating_add(last.rows));
+        RowMap {
+            rows: Rows::Spans(self.spans),
+            steps: self.steps,
+            src_rows: self.src_rows,
+            dst_rows,
+        }
+    }
+}

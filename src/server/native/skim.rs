@@ -1,0 +1,127 @@
+//! Learns what a `StreamRequest` is without holding it in memory.
+
+use bytes::Bytes;
+use http_body::Body;
+
+use crate::{
+    error::Result,
+    server::wire::{
+        fields::{DELIMITED, FIXED_32, FIXED_64, MAX_VARINT_BYTES, VARINT, malformed, varint},
+        frames::Messages,
+    },
+};
+
+const ID: u64 = 1;
+const RUN: u64 = 2;
+const CHUNK: u64 = 3;
+
+/// Enough for an id, a tensor's position, two lengths and their four keys.
+pub const HEAD_BYTES: usize = 4 + 4 * MAX_VARINT_BYTES;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct ChunkHead {
+    pub id: u64,
+    pub tensor: u32,
+    /// The data follows this many bytes, and is all the rest of the message.
+    pub head_bytes: usize,
+}
+
+/// Recognises a chunk from its first bytes, if its fields come in the order that encoders write
+/// them. Its data can then go straight to its tensor, and needs no memory of its own.
+pub fn chunk_head(start: &[u8], length: usize) -> Option<ChunkHead> {
+    let mut rest = start;
+    let mut take = |field: u64, wire_type: u64| {
+        let mut after = rest.strip_prefix(&[(field << 3 | wire_type) as u8])?;
+        let value = varint(&mut after)?;
+        rest = after;
+        Some((value, start.len() - rest.len()))
+    };
+    let to_end = |(size, at): (u64, usize)| (size == (length - at) as u64).then_some(at);
+    let id = take(ID, VARINT).map_or(0, |(id, _)| id);
+    to_end(take(CHUNK, DELIMITED)?)?;
+    let tensor = take(1, VARINT).map_or(0, |(tensor, _)| tensor as u32);
+    Some(ChunkHead { id, tensor, head_bytes: to_end(take(2, DELIMITED)?)? })
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Envelope {
+    pub id: u64,
+    pub is_chunk: bool,
+}
+
+/// Consumes a message that is being refused, keeping only whom to tell.
+pub async fn discard(
+    messages: &mut Messages<impl Body<Data = Bytes> + Unpin>,
+    mut length: usize,
+) -> Result<Envelope> {
+    let mut envelope = Envelope::default();
+    while length > 0 {
+        let start = messages.peek(length.min(2 * MAX_VARINT_BYTES)).await?;
+        let field_bytes = note_field(start, &mut envelope).filter(|&bytes| bytes <= length);
+        let field_bytes = field_bytes
+            .ok_or_else(|| malformed("a field is cut short or has an unknown wire type"))?;
+        messages.skip(field_bytes).await?;
+        length -= field_bytes;
+    }
+    Ok(envelope)
+}
+
+/// Returns the size of the field that starts here.
+fn note_field(start: &[u8], envelope: &mut Envelope) -> Option<usize> {
+    let mut rest = start;
+    let key = varint(&mut rest)?;
+    let payload = match key & 7 {
+        VARINT => {
+            let value = varint(&mut rest)?;
+            envelope.id = if key >> 3 == ID { value } else { envelope.id };
+            0
+        }
+        DELIMITED => {
+            envelope.is_chunk = key >> 3 == CHUNK || (envelope.is_chunk && key >> 3 != RUN);
+            usize::try_from(varint(&mut rest)?).ok()?
+        }
+        FIXED_64 => 8,
+        FIXED_32 => 4,
+        _ => return None,
+    };
+    payload.checked_add(start.len() - rest.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::Full;
+    use prost::Message;
+
+    use super::*;
+    use crate::server::wire::proto::{Chunk, StreamRequest, stream_request::Body};
+
+    fn chunk(id: u64, tensor: u32) -> Vec<u8> {
+        StreamRequest { id, body: Some(Body::Chunk(Chunk { tensor, data: vec![7; 300].into() })) }
+            .encode_to_vec()
+    }
+
+    fn head(message: &[u8]) -> Option<ChunkHead> {
+        chunk_head(&message[..HEAD_BYTES], message.len())
+    }
+
+    #[test]
+    fn a_chunk_is_known_by_its_head_with_or_without_default_fields() {
+        for (id, tensor) in [(0, 0), (5, 0), (0, 9), (u64::MAX, u32::MAX)] {
+            let message = chunk(id, tensor);
+            assert_eq!(
+                head(&message),
+                Some(ChunkHead { id, tensor, head_bytes: message.len() - 300 })
+            );
+        }
+    }
+
+    #[tokio::test]
+    async fn an_id_that_follows_the_data_is_left_to_the_general_path() {
+        let message = [chunk(0, 1), vec![8, 42]].concat();
+        assert_eq!(head(&message), None);
+        let length = message.len();
+        let envelope =
+            discard(&mut Messages::new(Full::new(Bytes::from(message)), length), length).await;
+        assert_eq!(envelope, Ok(Envelope { id: 42, is_chunk: true }));
+    }
+}

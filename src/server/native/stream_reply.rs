@@ -1,0 +1,191 @@
+//! `Stream`, the writing half: turns outcomes into messages as the caller's window allows.
+
+use std::{
+    cell::RefCell,
+    collections::{HashSet, VecDeque},
+    pin::Pin,
+    rc::Rc,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http_body::{Body, Frame};
+use tokio::sync::{Notify, mpsc};
+use tokio_util::task::AbortOnDropHandle;
+use tonic::Status;
+
+use super::record::Record;
+use crate::{
+    engine::{self, Recipient, Response},
+    error::{Result, error},
+    limits::MAX_CHUNK_BYTES,
+    server::{transport::trailers, wire::encode::Outbox},
+};
+
+type Outcome = (u64, Result<Response>);
+
+/// The ids whose last message has not yet been written.
+#[derive(Default)]
+struct InFlight {
+    ids: RefCell<HashSet<u64>>,
+    one_ended: Notify,
+}
+
+/// The reading half's means of putting ids in flight. Their bound is what bounds the channel.
+pub struct Tickets {
+    in_flight: Rc<InFlight>,
+    sender: mpsc::UnboundedSender<Outcome>,
+}
+
+/// The duty to end one id.
+pub struct Ticket {
+    id: u64,
+    record: Record,
+    sender: mpsc::UnboundedSender<Outcome>,
+}
+
+impl Tickets {
+    pub fn issue(&self, id: u64, record: Record) -> Result<Ticket> {
+        if !self.in_flight.ids.borrow_mut().insert(id) {
+            let error =
+                error!(BadRequest, "a second request came under id {id}, which is still in flight");
+            record.finish(Some(&error));
+            return Err(error);
+        }
+        Ok(Ticket { id, record, sender: self.sender.clone() })
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.ids.borrow().len()
+    }
+
+    pub async fn wait_for_fewer_than(&self, most: usize) {
+        while self.in_flight() >= most {
+            self.in_flight.one_ended.notified().await;
+        }
+    }
+}
+
+impl Recipient for Ticket {
+    fn is_waiting(&self) -> bool {
+        !self.sender.is_closed()
+    }
+
+    fn deliver(self, outcome: Result<Response>) {
+        self.record.finish(outcome.as_ref().err());
+        // A stream that has gone wants nothing.
+        let _ = self.sender.send((self.id, outcome));
+    }
+}
+
+/// A result whose `chunked` outputs are still to be sent.
+struct Download {
+    id: u64,
+    outputs: VecDeque<(usize, Bytes)>,
+}
+
+/// The reply's body. Dropping it stops the reading half and cancels the jobs.
+pub struct Replies {
+    in_flight: Rc<InFlight>,
+    outcomes: mpsc::UnboundedReceiver<Outcome>,
+    downloads: VecDeque<Download>,
+    outbox: Outbox,
+    /// `None` once the trailers have gone.
+    reader: Option<AbortOnDropHandle<Result<()>>>,
+}
+
+impl Replies {
+    pub fn start<F: Future<Output = Result<()>> + 'static>(
+        reader: impl FnOnce(Tickets) -> F,
+    ) -> Self {
+        let in_flight = Rc::<InFlight>::default();
+        let (sender, outcomes) = mpsc::unbounded_channel();
+        let reader =
+            tokio::task::spawn_local(reader(Tickets { in_flight: Rc::clone(&in_flight), sender }));
+        Self {
+            in_flight,
+            outcomes,
+            downloads: VecDeque::new(),
+            outbox: Outbox::default(),
+            reader: Some(AbortOnDropHandle::new(reader)),
+        }
+    }
+
+    fn end(&self, id: u64) {
+        self.in_flight.ids.borrow_mut().remove(&id);
+        self.in_flight.one_ended.notify_waiters();
+    }
+
+    fn write_outcome(&mut self, (id, outcome): Outcome) {
+        match outcome {
+            Err(error) => self.outbox.error(id, &error),
+            Ok(response) => {
+                let chunked = too_large_for_result(&response);
+                self.outbox.result(id, &response, &chunked);
+                if !chunked.is_empty() {
+                    let outputs = chunked
+                        .into_iter()
+                        .map(|at| (at, response.outputs[at].data.clone()))
+                        .collect();
+                    return self.downloads.push_back(Download { id, outputs });
+                }
+            }
+        }
+        self.end(id);
+    }
+
+    /// Downloads take turns chunk by chunk, so a short one never waits for a long one.
+    fn write_chunk(&mut self) {
+        let Some(mut download) = self.downloads.pop_front() else { return };
+        let Some((tensor, mut rest)) = download.outputs.pop_front() else { return };
+        let data = rest.split_to(rest.len().min(MAX_CHUNK_BYTES));
+        if !rest.is_empty() {
+            download.outputs.push_front((tensor, rest));
+        }
+        let last = download.outputs.is_empty();
+        self.outbox.chunk(download.id, tensor, data, last);
+        if last { self.end(download.id) } else { self.downloads.push_back(download) }
+    }
+}
+
+/// The positions of the outputs that are left when each in turn takes what room it can.
+fn too_large_for_result(response: &Response) -> Vec<usize> {
+    let mut room = MAX_CHUNK_BYTES;
+    let mut fits = |bytes: usize| room.checked_sub(bytes).map(|left| room = left).is_some();
+    (0..response.outputs.len()).filter(|&at| !fits(response.outputs[at].data.len())).collect()
+}
+
+impl Body for Replies {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let mut all_answered = false;
+        if !self.outbox.is_full() {
+            while !self.outbox.is_full() {
+                match self.outcomes.poll_recv(cx) {
+                    Poll::Ready(Some(outcome)) => self.write_outcome(outcome),
+                    waiting => {
+                        all_answered = waiting.is_ready();
+                        break;
+                    }
+                }
+            }
+            // One chunk a round, whatever else there is, so that neither kind starves the other.
+            self.write_chunk();
+        }
+        if let Some(piece) = self.outbox.next_piece() {
+            return Poll::Ready(Some(Ok(Frame::data(piece))));
+        }
+        if !all_answered {
+            return Poll::Pending;
+        }
+        let Some(reader) = &mut self.reader else { return Poll::Ready(None) };
+        let outcome = ready!(Pin::new(reader).poll(cx)).unwrap_or_else(|_| Err(engine::lost()));
+        self.reader = None;
+        Poll::Ready(Some(Ok(trailers(outcome.err().map(Status::from)))))
+    }
+}

@@ -1,0 +1,83 @@
+//! A request whose chunked inputs are still arriving.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::{
+    engine::Request,
+    error::{Error, Result, ensure, error},
+    memory::{Buffer, Pool},
+};
+
+pub struct Upload {
+    request: Request,
+    /// In order of position.
+    inputs: Vec<Arriving>,
+    missing_bytes: usize,
+}
+
+struct Arriving {
+    position: usize,
+    buffer: Buffer,
+    filled: usize,
+}
+
+impl Upload {
+    /// The bytes that [`Upload::new`] allocates.
+    pub fn bytes(request: &Request, chunked: &[usize]) -> u64 {
+        chunked.iter().fold(0, |sum, &at| sum.saturating_add(request.inputs[at].spec.bytes()))
+    }
+
+    pub fn new(request: Request, chunked: &[usize], pool: &Arc<Pool>) -> Result<Self> {
+        let arriving = |&position: &usize| {
+            Ok(Arriving {
+                position,
+                buffer: pool.take(request.inputs[position].spec.bytes() as usize)?,
+                filled: 0,
+            })
+        };
+        let inputs = chunked.iter().map(arriving).collect::<Result<_>>()?;
+        Ok(Self { missing_bytes: Self::bytes(&request, chunked) as usize, request, inputs })
+    }
+
+    /// Where the next `bytes` of an input go. They count as having come.
+    pub fn place(&mut self, tensor: u32, bytes: usize) -> Result<&mut [u8]> {
+        let op = self.request.op.label().name();
+        let Ok(at) = self.inputs.binary_search_by_key(&(tensor as usize), |input| input.position)
+        else {
+            return Err(error!(
+                BadRequest,
+                "{op}: a chunk came for input {tensor}, which is not marked chunked"
+            ));
+        };
+        let Arriving { buffer, filled, .. } = &mut self.inputs[at];
+        let (start, end, needed) = (*filled, *filled + bytes, buffer.len());
+        ensure!(
+            end <= needed,
+            BadTensor,
+            "{op}: input {tensor} needs {needed} bytes, but its chunks have brought {end}"
+        );
+        *filled = end;
+        self.missing_bytes -= bytes;
+        Ok(&mut buffer[start..end])
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.missing_bytes == 0
+    }
+
+    /// The request with its bytes, or an error that names the first input that lacks some.
+    pub fn finish(mut self) -> Result<Request, Error> {
+        for Arriving { position, buffer, filled } in self.inputs {
+            let (op, needed) = (self.request.op.label().name(), buffer.len());
+            ensure!(
+                filled == needed,
+                BadTensor,
+                "{op}: input {position} needs {needed} bytes, but the stream ended after {filled}"
+            );
+            self.request.inputs[position].data = Bytes::from_owner(buffer);
+        }
+        Ok(self.request)
+    }
+}

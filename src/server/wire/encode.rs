@@ -1,0 +1,282 @@
+//! Writes replies as gRPC messages in which large tensors are referred to, not copied.
+//!
+//! The generated encoders need one contiguous buffer, and a copy of every LoD for each output.
+//! So the few reply messages are written here, by their field numbers in the schema.
+
+use std::{collections::VecDeque, mem};
+
+use bytes::Bytes;
+use prost::Message;
+use smallvec::SmallVec;
+
+use super::{
+    fields::{DELIMITED, VARINT},
+    frames::PREFIX_BYTES,
+    proto,
+};
+use crate::{
+    engine::{DeviceKind, Response, Stats},
+    error::Error,
+    limits::MAX_COPIED_OUTPUT_BYTES,
+    tensor::{Layout, Spec},
+};
+
+/// Where fields go. Writing a message to a `usize` measures it.
+trait Sink {
+    fn varint(&mut self, value: u64);
+
+    fn data(&mut self, data: &Bytes);
+
+    fn number(&mut self, field: u64, value: u64) {
+        if value != 0 {
+            self.varint(field << 3 | VARINT);
+            self.varint(value);
+        }
+    }
+
+    fn header(&mut self, field: u64, length: usize) {
+        self.varint(field << 3 | DELIMITED);
+        self.varint(length as u64);
+    }
+
+    fn bytes(&mut self, field: u64, data: &Bytes) {
+        self.header(field, data.len());
+        self.data(data);
+    }
+
+    fn nested(&mut self, field: u64, message: &impl Fields) {
+        self.header(field, message.length());
+        message.write(self);
+    }
+}
+
+trait Fields {
+    fn write(&self, sink: &mut (impl Sink + ?Sized));
+
+    fn length(&self) -> usize {
+        let mut length = 0;
+        self.write(&mut length);
+        length
+    }
+}
+
+impl Sink for usize {
+    fn varint(&mut self, value: u64) {
+        *self += (value | 1).ilog2() as Self / 7 + 1;
+    }
+
+    fn data(&mut self, data: &Bytes) {
+        *self += data.len();
+    }
+
+    fn nested(&mut self, field: u64, message: &impl Fields) {
+        let length = message.length();
+        self.header(field, length);
+        *self += length;
+    }
+}
+
+/// A packed list of integers.
+impl Fields for &[u64] {
+    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
+        self.iter().for_each(|&value| sink.varint(value));
+    }
+}
+
+struct LodLevel<'a>(&'a [u64]);
+
+impl Fields for LodLevel<'_> {
+    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
+        sink.nested(1, &self.0);
+    }
+}
+
+/// A tensor with its data, or else marked `chunked`.
+struct Tensor<'a>(&'a Spec, Option<&'a Bytes>);
+
+impl Fields for Tensor<'_> {
+    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
+        let Self(spec, data) = self;
+        sink.number(2, spec.dtype() as u64);
+        sink.nested(3, &&spec.shape()[..]);
+        spec.lod().levels().iter().for_each(|level| sink.nested(4, &LodLevel(level.offsets())));
+        let layout = match spec.layout() {
+            Layout::RowMajor => proto::Layout::Unspecified,
+            Layout::Nhwc => proto::Layout::Nhwc,
+            Layout::Nchw8c => proto::Layout::Nchw8c,
+            Layout::Nchw16c => proto::Layout::Nchw16c,
+        };
+        sink.number(5, layout as u64);
+        match data {
+            Some(data) => sink.bytes(6, data),
+            None => sink.number(7, 1),
+        }
+    }
+}
+
+pub fn device(kind: DeviceKind) -> proto::Device {
+    match kind {
+        DeviceKind::Cpu => proto::Device::Cpu,
+        DeviceKind::Cuda => proto::Device::Cuda,
+    }
+}
+
+impl Fields for Stats {
+    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
+        sink.number(1, device(self.device) as u64);
+        sink.number(2, self.cache_hit.into());
+        sink.number(3, self.batch_jobs as u64);
+        sink.number(4, self.queue_time.as_nanos() as u64);
+        sink.number(5, self.kernel_time.as_nanos() as u64);
+    }
+}
+
+/// A response in which the outputs at some positions, given in order, are marked `chunked`.
+struct RunResponse<'a>(&'a Response, &'a [usize]);
+
+impl Fields for RunResponse<'_> {
+    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
+        let Self(response, chunked) = self;
+        sink.nested(2, &response.stats);
+        for (at, output) in response.outputs.iter().enumerate() {
+            sink.nested(
+                1,
+                &Tensor(&output.spec, chunked.binary_search(&at).is_err().then_some(&output.data)),
+            );
+        }
+    }
+}
+
+struct Chunk<'a>(usize, &'a Bytes);
+
+impl Fields for Chunk<'_> {
+    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
+        sink.number(1, self.0 as u64);
+        sink.bytes(2, self.1);
+    }
+}
+
+impl Fields for Error {
+    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
+        let (reason, message) = (self.reason(), self.message().to_owned());
+        let error =
+            proto::Error { code: reason.code() as i32, reason: reason.name().to_owned(), message };
+        sink.data(&error.encode_to_vec().into());
+    }
+}
+
+struct StreamResponse<'a, B> {
+    id: u64,
+    /// The body's field number, and the body.
+    body: (u64, &'a B),
+    last: bool,
+}
+
+impl<B: Fields> Fields for StreamResponse<'_, B> {
+    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
+        sink.number(1, self.id);
+        sink.number(5, self.last.into());
+        sink.nested(self.body.0, self.body.1);
+    }
+}
+
+/// The size of a response with no tensor data in it.
+pub fn outline_bytes(response: &Response) -> usize {
+    RunResponse(response, &[]).length()
+        - response.outputs.iter().map(|output| output.data.len()).sum::<usize>()
+}
+
+/// Encoded messages, as pieces to send in order.
+#[derive(Default)]
+pub struct Outbox {
+    ready: VecDeque<Bytes>,
+    staged: Staged,
+    /// The memory of the response being written.
+    writing: Bytes,
+}
+
+/// Copied bytes, which keep the reservations of their responses until they have been sent.
+#[derive(Default)]
+struct Staged {
+    bytes: Vec<u8>,
+    memory: SmallVec<[Bytes; 1]>,
+}
+
+impl AsRef<[u8]> for Staged {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Sink for Outbox {
+    fn varint(&mut self, mut value: u64) {
+        while value >= 0x80 {
+            self.staged.bytes.push(value as u8 | 0x80);
+            value >>= 7;
+        }
+        self.staged.bytes.push(value as u8);
+    }
+
+    fn data(&mut self, data: &Bytes) {
+        if data.len() < MAX_COPIED_OUTPUT_BYTES {
+            return self.staged.bytes.extend_from_slice(data);
+        }
+        self.staged.memory.push(self.writing.clone());
+        self.seal();
+        self.ready.push_back(data.clone());
+    }
+}
+
+impl Outbox {
+    pub fn response(&mut self, response: &Response) {
+        self.message(&RunResponse(response, &[]), response.memory.clone());
+    }
+
+    pub fn result(&mut self, id: u64, response: &Response, chunked: &[usize]) {
+        let message = StreamResponse {
+            id,
+            body: (2, &RunResponse(response, chunked)),
+            last: chunked.is_empty(),
+        };
+        self.message(&message, response.memory.clone());
+    }
+
+    pub fn chunk(&mut self, id: u64, tensor: usize, data: Bytes, last: bool) {
+        self.message(&StreamResponse { id, body: (3, &Chunk(tensor, &data)), last }, data.clone());
+    }
+
+    pub fn error(&mut self, id: u64, error: &Error) {
+        self.message(&StreamResponse { id, body: (4, error), last: true }, Bytes::new());
+    }
+
+    /// Whether enough has gathered to be worth a frame of its own.
+    pub fn is_full(&self) -> bool {
+        !self.ready.is_empty() || self.staged.bytes.len() >= 32 << 10
+    }
+
+    pub fn next_piece(&mut self) -> Option<Bytes> {
+        if self.ready.is_empty() && !self.staged.bytes.is_empty() {
+            return Some(Bytes::from_owner(mem::take(&mut self.staged)));
+        }
+        self.ready.pop_front()
+    }
+
+    fn message(&mut self, message: &impl Fields, memory: Bytes) {
+        let length = message.length();
+        self.writing = memory;
+        self.staged.bytes.reserve(
+            PREFIX_BYTES + if length < 2 * MAX_COPIED_OUTPUT_BYTES { length } else { 128 },
+        );
+        self.staged.bytes.push(0);
+        self.staged.bytes.extend_from_slice(&(length as u32).to_be_bytes());
+        message.write(self);
+        let memory = mem::take(&mut self.writing);
+        if !self.staged.bytes.is_empty() {
+            self.staged.memory.push(memory);
+        }
+    }
+
+    fn seal(&mut self) {
+        self.ready.push_back(Bytes::from_owner(mem::take(&mut self.staged)));
+    }
+}

@@ -1,0 +1,52 @@
+//! Walks a protobuf message's fields without decoding them.
+
+use crate::error::{Error, Result, error};
+
+pub const VARINT: u64 = 0;
+pub const FIXED_64: u64 = 1;
+pub const DELIMITED: u64 = 2;
+pub const FIXED_32: u64 = 5;
+pub const MAX_VARINT_BYTES: usize = 10;
+
+pub enum Value<'a> {
+    Scalar,
+    Delimited(&'a [u8]),
+}
+
+pub fn malformed(cause: impl std::fmt::Display) -> Error {
+    error!(BadRequest, "the message is not valid protobuf: {cause}")
+}
+
+/// Takes a varint off the front.
+#[inline]
+pub fn varint(bytes: &mut &[u8]) -> Option<u64> {
+    let mut value = 0;
+    for (at, &byte) in bytes.iter().take(MAX_VARINT_BYTES).enumerate() {
+        value |= u64::from(byte & 0x7f) << (7 * at);
+        if byte < 0x80 {
+            *bytes = &bytes[at + 1..];
+            return Some(value);
+        }
+    }
+    None
+}
+
+/// Takes a field off the front, as its number and value.
+#[inline]
+pub fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, Value<'a>)> {
+    let mut next = || {
+        let key = varint(bytes)?;
+        let value = match key & 7 {
+            VARINT => varint(bytes).map(|_| Value::Scalar)?,
+            DELIMITED => {
+                let length = usize::try_from(varint(bytes)?).ok()?;
+                Value::Delimited(bytes.split_off(..length)?)
+            }
+            FIXED_64 => bytes.split_off(..8).map(|_| Value::Scalar)?,
+            FIXED_32 => bytes.split_off(..4).map(|_| Value::Scalar)?,
+            _ => return None,
+        };
+        Some((key >> 3, value))
+    };
+    next().ok_or_else(|| malformed("a field is cut short or has an unknown wire type"))
+}

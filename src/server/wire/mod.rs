@@ -1,0 +1,16 @@
+//! Between bytes on a gRPC call and the engine's types.
+
+pub mod decode;
+pub mod encode;
+pub mod fields;
+pub mod frames;
+pub mod prescan;
+pub mod status;
+
+/// The schema's generated types.
+#[allow(dead_code, clippy::all)]
+pub mod proto {
+    tonic::include_proto!("tensorsplice.v1");
+
+    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+}

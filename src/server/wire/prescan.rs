@@ -1,0 +1,183 @@
+//! Measures what a message will take once decoded, before it is.
+//!
+//! Two bytes on the wire can decode to a structure of two hundred, so a message of legal size could
+//! otherwise take gigabytes that the budget never saw.
+
+use super::fields::{Value, field};
+use crate::{
+    error::{Error, Result, error},
+    limits::{MAX_INPUTS, MAX_LOD_LEVELS, MAX_OUTPUTS, MAX_RANK, MAX_STEPS},
+};
+
+/// The largest decoded message, twice over, since vectors grow by doubling.
+const MESSAGE_BYTES: u64 = 384;
+/// The same for an integer, and once more for lengths that become offsets.
+const INTEGER_BYTES: u64 = 24;
+const STRING_BYTES: u64 = 64;
+
+/// The fields of one message that take memory to decode; `bytes` fields share the message's.
+pub struct Schema(&'static [Field]);
+
+struct Field {
+    numbers: &'static [u64],
+    kind: Kind,
+    /// The most that one message may have, and what they are called.
+    limit: Option<(usize, &'static str)>,
+}
+
+enum Kind {
+    Integers,
+    Text,
+    Message(&'static Schema),
+}
+
+const fn any(numbers: &'static [u64], kind: Kind) -> Field {
+    Field { numbers, kind, limit: None }
+}
+
+const fn at_most(numbers: &'static [u64], kind: Kind, limit: usize, name: &'static str) -> Field {
+    Field { numbers, kind, limit: Some((limit, name)) }
+}
+
+const fn dims(numbers: &'static [u64]) -> Field {
+    at_most(numbers, Kind::Integers, MAX_RANK, "dims in a shape")
+}
+
+const fn lod(numbers: &'static [u64]) -> Field {
+    at_most(numbers, Kind::Message(&LOD_LEVEL), MAX_LOD_LEVELS, "LoD levels")
+}
+
+const LOD_LEVEL: Schema = Schema(&[any(&[1, 2], Kind::Integers)]);
+const SHARED_MEMORY: Schema = Schema(&[any(&[1], Kind::Text)]);
+const TENSOR: Schema = Schema(&[
+    dims(&[3]),
+    lod(&[4]),
+    any(&[1, 8], Kind::Text),
+    any(&[9], Kind::Message(&SHARED_MEMORY)),
+]);
+const SPLIT: Schema =
+    Schema(&[at_most(&[3], Kind::Integers, MAX_OUTPUTS, "sections"), any(&[4], Kind::Integers)]);
+const LIKE: Schema = Schema(&[dims(&[1]), lod(&[2])]);
+const CONCAT_GRAD: Schema = Schema(&[
+    at_most(&[2], Kind::Message(&LIKE), MAX_OUTPUTS, "entries in like"),
+    any(&[3], Kind::Integers),
+]);
+const BATCH_TO_SEQUENCE: Schema = Schema(&[lod(&[2])]);
+const OP: Schema = Schema(&[
+    any(&[2], Kind::Message(&SPLIT)),
+    any(&[3], Kind::Message(&CONCAT_GRAD)),
+    any(&[9], Kind::Message(&BATCH_TO_SEQUENCE)),
+]);
+const STEP: Schema = Schema(&[any(&[1], Kind::Message(&OP)), any(&[2, 3], Kind::Text)]);
+const PROGRAM: Schema =
+    Schema(&[at_most(&[1], Kind::Message(&STEP), MAX_STEPS, "steps"), any(&[2], Kind::Text)]);
+pub const RUN_REQUEST: Schema = Schema(&[
+    at_most(&[1], Kind::Message(&TENSOR), MAX_INPUTS, "inputs"),
+    any(&[2], Kind::Message(&OP)),
+    any(&[3], Kind::Message(&PROGRAM)),
+    any(&[4], Kind::Text),
+    at_most(&[6], Kind::Message(&SHARED_MEMORY), MAX_OUTPUTS, "output regions"),
+]);
+pub const STREAM_REQUEST: Schema = Schema(&[any(&[2], Kind::Message(&RUN_REQUEST))]);
+
+/// Fails if the message is malformed. Otherwise gives the bytes that decoding it takes at most, or
+/// the fixed limit that it passes.
+pub fn measure(schema: &Schema, mut message: &[u8]) -> Result<Result<u64>> {
+    let mut counts = [0usize; 5];
+    let mut bytes = 0;
+    while !message.is_empty() {
+        let (number, value) = field(&mut message)?;
+        let Some(at) = schema.0.iter().position(|field| field.numbers.contains(&number)) else {
+            continue;
+        };
+        let (count, size) = match (&schema.0[at].kind, value) {
+            (Kind::Integers, Value::Delimited(packed)) => {
+                let count = packed.iter().filter(|&&byte| byte < 0x80).count();
+                (count, count as u64 * INTEGER_BYTES)
+            }
+            (Kind::Text, Value::Delimited(text)) => (1, STRING_BYTES + text.len() as u64),
+            (Kind::Message(inner), Value::Delimited(body)) => match measure(inner, body)? {
+                Ok(size) => (1, MESSAGE_BYTES + size),
+                Err(excess) => return Ok(Err(locate(excess, &schema.0[at], counts[at]))),
+            },
+            // An unpacked integer, or a wrong wire type that the decoder will refuse.
+            _ => (1, INTEGER_BYTES),
+        };
+        counts[at] += count;
+        bytes += size;
+        if let Some((limit, name)) = schema.0[at].limit.filter(|(limit, _)| counts[at] > *limit) {
+            return Ok(Err(error!(
+                BadRequest,
+                "more than {limit} {name} came, which is the limit"
+            )));
+        }
+    }
+    Ok(Ok(bytes))
+}
+
+fn locate(excess: Error, field: &Field, position: usize) -> Error {
+    match field.limit {
+        Some((_, "inputs")) => excess.within(format_args!("input {position}")),
+        Some((_, name)) => excess.within(format_args!("position {position} of the {name}")),
+        None => excess,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message;
+    use prost_reflect::{DescriptorPool, Kind as Reflected, MessageDescriptor};
+
+    use super::*;
+    use crate::server::wire::proto;
+
+    /// Whether decoding a message of this type can allocate.
+    fn allocates(message: &MessageDescriptor) -> bool {
+        message.fields().any(|field| match field.kind() {
+            Reflected::Message(inner) => field.is_list() || allocates(&inner),
+            kind => field.is_list() || kind == Reflected::String,
+        })
+    }
+
+    fn assert_covers(schema: &Schema, message: &MessageDescriptor) {
+        for field in message.fields() {
+            let rule = schema.0.iter().find(|rule| rule.numbers.contains(&field.number().into()));
+            match (field.kind(), rule.map(|rule| &rule.kind)) {
+                (Reflected::Message(inner), Some(Kind::Message(rules))) => {
+                    assert_covers(rules, &inner)
+                }
+                (Reflected::Message(inner), None) if !field.is_list() && !allocates(&inner) => {}
+                (Reflected::String, Some(Kind::Text))
+                | (Reflected::Int64, Some(Kind::Integers)) => {}
+                (kind, None)
+                    if !field.is_list()
+                        && !matches!(kind, Reflected::Message(_) | Reflected::String) => {}
+                _ => panic!("the pre-scan has no fitting rule for {}", field.full_name()),
+            }
+        }
+    }
+
+    #[test]
+    fn every_field_that_allocates_has_a_rule() {
+        let pool = DescriptorPool::decode(proto::DESCRIPTORS).unwrap();
+        assert_covers(
+            &STREAM_REQUEST,
+            &pool.get_message_by_name("tensorsplice.v1.StreamRequest").unwrap(),
+        );
+        assert!(
+            2 * size_of::<proto::Tensor>().max(size_of::<proto::Step>()) as u64 <= MESSAGE_BYTES
+        );
+    }
+
+    #[test]
+    fn a_shape_past_the_rank_limit_is_refused_by_its_input() {
+        let tensor = |rank| proto::Tensor { shape: vec![1; rank], ..Default::default() };
+        let request =
+            proto::RunRequest { inputs: vec![tensor(9), tensor(10)], ..Default::default() };
+        let excess = measure(&RUN_REQUEST, &request.encode_to_vec()).unwrap().unwrap_err();
+        assert_eq!(
+            excess.message(),
+            "input 1: more than 9 dims in a shape came, which is the limit"
+        );
+    }
+}

@@ -1,0 +1,70 @@
+//! Element types. Ops only ever ask for an element's size.
+
+use std::fmt;
+
+/// The discriminants are the schema's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dtype {
+    Bool = 1,
+    Int8,
+    Uint8,
+    Int16,
+    Uint16,
+    Int32,
+    Uint32,
+    Int64,
+    Uint64,
+    Float16,
+    Bfloat16,
+    Float32,
+    Float64,
+    Complex64,
+    Complex128,
+    Float8E4m3fn,
+    Float8E5m2,
+}
+
+/// Each type with its name and size, in the order of the discriminants.
+const TABLE: [(Dtype, &str, u64); 17] = [
+    (Dtype::Bool, "bool", 1),
+    (Dtype::Int8, "int8", 1),
+    (Dtype::Uint8, "uint8", 1),
+    (Dtype::Int16, "int16", 2),
+    (Dtype::Uint16, "uint16", 2),
+    (Dtype::Int32, "int32", 4),
+    (Dtype::Uint32, "uint32", 4),
+    (Dtype::Int64, "int64", 8),
+    (Dtype::Uint64, "uint64", 8),
+    (Dtype::Float16, "float16", 2),
+    (Dtype::Bfloat16, "bfloat16", 2),
+    (Dtype::Float32, "float32", 4),
+    (Dtype::Float64, "float64", 8),
+    (Dtype::Complex64, "complex64", 8),
+    (Dtype::Complex128, "complex128", 16),
+    (Dtype::Float8E4m3fn, "float8_e4m3fn", 1),
+    (Dtype::Float8E5m2, "float8_e5m2", 1),
+];
+
+impl Dtype {
+    pub fn all() -> impl ExactSizeIterator<Item = Self> {
+        TABLE.iter().map(|row| row.0)
+    }
+
+    pub fn from_number(number: i32) -> Option<Self> {
+        TABLE.get(usize::try_from(number).ok()?.checked_sub(1)?).map(|row| row.0)
+    }
+
+    pub fn name(self) -> &'static str {
+        TABLE[self as usize - 1].1
+    }
+
+    pub fn bytes(self) -> u64 {
+        TABLE[self as usize - 1].2
+    }
+}
+
+impl fmt::Display for Dtype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
