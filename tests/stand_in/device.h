@@ -1,0 +1,90 @@
+// Runs the kernel's source on the host: CUDA's built-ins, the access checks, and blocks of threads.
+
+#include <ucontext.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+[[noreturn]] static void violation(const char* what) {
+    fprintf(stderr, "stand-in driver: %s\n", what);
+    abort();
+}
+
+struct Launch { unsigned char* base; size_t bytes; unsigned long long tasks; unsigned task_count; };
+
+struct Fiber {
+    ucontext_t context;
+    std::vector<char> stack = std::vector<char>(64 << 10);
+    bool finished = false;
+};
+
+static thread_local struct { unsigned x; } threadIdx, blockIdx;
+static thread_local Launch launch;
+static thread_local ucontext_t scheduler;
+static thread_local Fiber* running = nullptr;
+
+static void check_within(const void* address, size_t bytes, size_t alignment, const void* start, size_t length) {
+    const uintptr_t offset = uintptr_t(address) - uintptr_t(start);
+    if (offset > length || bytes > length - offset) violation("the kernel went outside its memory");
+    if (uintptr_t(address) % alignment != 0) violation("the kernel used a misaligned word");
+}
+
+static void __syncthreads() {
+    if (!running) violation("a barrier that not every thread of the block reached");
+    swapcontext(&running->context, &scheduler);
+}
+
+static unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (unsigned __int128)a * b >> 64; }
+static unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
+static unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { return (uint64_t(high) << 32 | low) >> (shift & 31); }
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static thread_local
+#define CHECK_GLOBAL(address, bytes_, alignment) check_within(address, bytes_, alignment, launch.base, launch.bytes)
+#define CHECK_SHARED(address, bytes, start) check_within(address, bytes, bytes, start, WEAVE_TILE_BYTES)
+#include "../../src/backend/cuda/kernel.cu"
+
+static void run_thread() { run_tasks(launch.base, launch.tasks, launch.task_count); }
+
+// Runs a thread until its next barrier or its end, and returns whether it ended.
+static bool resume(Fiber& fiber, u32 thread, bool from_start) {
+    if (from_start) {
+        getcontext(&fiber.context);
+        fiber.context.uc_stack.ss_sp = fiber.stack.data();
+        fiber.context.uc_stack.ss_size = fiber.stack.size();
+        fiber.context.uc_link = &scheduler;
+        fiber.finished = false;
+        makecontext(&fiber.context, [] { run_thread(), running->finished = true; }, 0);
+    }
+    threadIdx.x = thread;
+    running = &fiber;
+    swapcontext(&scheduler, &fiber.context);
+    running = nullptr;
+    return fiber.finished;
+}
+
+// If the first thread meets no barrier, none may, and the rest are plain calls.
+static void run_block(std::vector<Fiber>& fibers) {
+    bool ended = resume(fibers[0], 0, true);
+    if (ended) {
+        for (threadIdx.x = 1; threadIdx.x < THREADS; threadIdx.x++) run_thread();
+    }
+    for (bool from_start = true; !ended; from_start = false) {
+        if (!from_start) ended = resume(fibers[0], 0, false);
+        for (u32 thread = 1; thread < THREADS; thread++) {
+            if (resume(fibers[thread], thread, from_start) != ended) violation("a barrier that not every thread of the block reached");
+        }
+    }
+}
+
+// Blocks run backwards, so that nothing can rely on their order.
+static void run_grid(Launch arguments, u32 blocks) {
+    static thread_local std::vector<Fiber> fibers(THREADS);
+    launch = arguments;
+    for (blockIdx.x = blocks; blockIdx.x-- > 0;) run_block(fibers);
+}
