@@ -133,8 +133,11 @@ def report_large(result: Workload) -> None:
     line = f"{result['name']:<24}{result['bytes'] / 1e6:>6.0f}{ours * 1e6:>9.1f}{copy * 1e6:>9.1f}"
     line += f"{copy / ours:>9.0%}"
     if call := pytorch_call(result):
-        theirs = device_seconds(call)
-        line += f"{theirs * 1e6:>12.1f}{theirs / ours:>9.2f}x"
+        try:
+            theirs = device_seconds(call)
+            line += f"{theirs * 1e6:>12.1f}{theirs / ours:>9.2f}x"
+        except RuntimeError as error:
+            line += f"  PyTorch failed: {str(error).splitlines()[0]}"
     print(line, flush=True)
 
 

@@ -248,10 +248,11 @@ fn on_gpu(mut batch: Batch<'_, cuda::Tuning>, worker: &mut GpuWorker) -> Result<
     let mut resident = worker.run_resident(&works)?;
     let rounds = repeat(|| {
         let (bound, start) = (batch.bind()?, Instant::now());
-        let kernel = resident.run()?;
+        resident.run()?;
         let total = bound.time + start.elapsed();
         batch.buffers = bound.works.into_iter().map(Work::into_output).collect();
-        Ok([kernel, resident.plain_copy()?, total])
+        let (kernel, copy) = resident.race()?;
+        Ok([kernel, copy, total])
     })?;
     drop(resident);
     // These are the outputs of the first run; no time is reported unless they are right.

@@ -94,6 +94,9 @@ impl View {
 /// Channels are evenly spaced only within a block. So they are cut into a head, whole periods of
 /// the larger block and a tail, and each of those at the block edges of either side.
 pub fn copy_box(src: &View, dst: &View, dims: &[u64], moves: &mut Vec<Move>) {
+    if dims[1..].contains(&0) {
+        return;
+    }
     let channels = dims.get(CHANNELS).copied().unwrap_or(1);
     let coarser = if src.block > dst.block { src } else { dst };
     let period = coarser.block;

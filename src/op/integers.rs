@@ -31,7 +31,7 @@ impl<'a> Integers<'a> {
         ensure!(
             count == rows,
             ShapeMismatch,
-            "input 1 ({role}) has {count} entries, but input 0 has {rows} rows"
+            "input 1 ({role}) has length {count}, but input 0's row count is {rows}"
         );
         Ok(integers)
     }

@@ -25,7 +25,9 @@ pub(super) fn bind_gather(inputs: &[Tensor], missing: Missing) -> Result<Binding
     let rows = inputs[0].spec.shape()[0];
     let mut index = Integers::new(&inputs[1], "index")?.to_rows();
     match missing {
-        Missing::Refuse => check_range(&index, rows, "input 0")?,
+        Missing::Refuse => {
+            check_range(&index, rows, "input 0's row count", "; set missing to get zeros")?
+        }
         Missing::Zero => {
             index.iter_mut().for_each(|row| *row = if *row < rows { *row } else { BLANK })
         }
@@ -33,12 +35,12 @@ pub(super) fn bind_gather(inputs: &[Tensor], missing: Missing) -> Result<Binding
     Ok(RowMap::index(index).into())
 }
 
-fn check_range(index: &[u64], rows: u64, owner: &str) -> Result<()> {
+fn check_range(index: &[u64], rows: u64, bound: &str, advice: &str) -> Result<()> {
     match index.iter().position(|&row| row >= rows) {
         None => Ok(()),
         Some(at) => Err(error!(
             IndexOutOfRange,
-            "input 1 (index) has {} at position {at}, but {owner} has {rows} rows",
+            "input 1 (index) has {} at position {at}, but {bound} is {rows}{advice}",
             index[at] as i64
         )),
     }
@@ -67,7 +69,7 @@ fn is_dense(count: u64, rows: u64) -> bool {
 pub(super) fn bind_scatter(inputs: &[Tensor], output: &Spec) -> Result<Binding> {
     let rows = output.shape()[0];
     let index = Integers::new(&inputs[1], "index")?.to_rows();
-    check_range(&index, rows, "the output")?;
+    check_range(&index, rows, "the rows parameter", "")?;
     if is_dense(index.len() as u64, rows) {
         let mut sources = vec![BLANK; rows as usize];
         for (at, &row) in (0..).zip(&index) {

@@ -6,8 +6,8 @@
 //
 //   STAND_IN_DEVICES=N     how many GPUs there are (1)
 //   STAND_IN_LOG=FILE      append a line for each counted call: its name
-//   STAND_IN_FAIL=NAME:N:CODE   the Nth call of NAME returns CODE; any code but 2 (out of memory)
-//                          poisons the driver, so that every later call returns it too
+//   STAND_IN_FAIL=NAME:N:CODE   the Nth call of NAME does nothing and returns CODE; any error but
+//                          2 (out of memory) poisons the driver, so every later call returns it too
 //   STAND_IN_GATE=FILE     while FILE exists, a wait for a launch blocks
 
 #include <fcntl.h>
@@ -21,6 +21,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "device.h"
@@ -86,8 +87,8 @@ Heap& pinned = *new Heap;
 std::atomic<Status> poison{OK};
 thread_local void* current_context = nullptr;
 
-// Counts a call, and says whether it is to fail.
-Status enter(const char* name, bool needs_context) {
+// Counts a call, and gives its status if it is to do nothing.
+std::optional<Status> enter(const char* name, bool needs_context) {
     static std::mutex& mutex = *new std::mutex;
     static auto& counts = *new std::map<std::string, int>;
     static const int log = getenv("STAND_IN_LOG") ? open(getenv("STAND_IN_LOG"), O_WRONLY | O_APPEND | O_CREAT, 0600) : -1;
@@ -100,7 +101,9 @@ Status enter(const char* name, bool needs_context) {
         if (code != OUT_OF_MEMORY) poison = code;
         return code;
     }
-    return poison != OK ? poison.load() : needs_context && !current_context ? INVALID_CONTEXT : OK;
+    if (poison != OK) return poison.load();
+    if (needs_context && !current_context) return INVALID_CONTEXT;
+    return std::nullopt;
 }
 
 // Bounds are checked when the copy runs, which also catches memory freed while it was queued.
@@ -119,8 +122,8 @@ void wait_at_gate() {
 
 }  // namespace
 
-#define CALL() if (Status status = enter(__func__, true)) return status
-#define CALL_WITHOUT_CONTEXT() if (Status status = enter(__func__, false)) return status
+#define CALL() if (auto status = enter(__func__, true)) return *status
+#define CALL_WITHOUT_CONTEXT() if (auto status = enter(__func__, false)) return *status
 
 extern "C" {
 
@@ -155,6 +158,8 @@ Status cuStreamCreate(Stream** stream, unsigned) { CALL(); *stream = new Stream;
 Status cuStreamDestroy_v2(Stream* stream) { CALL(); delete stream; return OK; }
 Status cuEventCreate(Event** event, unsigned) { CALL(); *event = new Event; return OK; }
 Status cuEventDestroy_v2(Event* event) { CALL(); delete event; return OK; }
+
+Status cuStreamSynchronize(Stream* stream) { CALL(); stream->run_until(stream->pushed); return OK; }
 
 Status cuEventRecord(Event* event, Stream* stream) {
     CALL();

@@ -64,6 +64,20 @@ impl Channel {
         memory: &DeviceMemory,
         outputs: &mut [(u64, &mut [u8])],
     ) -> Result<Times> {
+        let times = self.cross(image, memory, outputs);
+        // After a failure, what was already queued must not outlive the memory that it uses.
+        if times.is_err() {
+            self.stream.wait()?;
+        }
+        times
+    }
+
+    fn cross(
+        &mut self,
+        image: &Image<'_>,
+        memory: &DeviceMemory,
+        outputs: &mut [(u64, &mut [u8])],
+    ) -> Result<Times> {
         self.upload(image.segments(), image.upload_start, memory)?;
         self.launch(image, memory)?;
         self.download(memory, image.upload_start, outputs)?;
@@ -77,27 +91,30 @@ impl Channel {
     }
 
     /// Runs an image whose inputs an earlier [`Channel::run`] left in `memory`, and leaves the
-    /// outputs there. Returns the kernel's time.
-    pub fn rerun(&mut self, image: &Image<'_>, memory: &DeviceMemory) -> Result<Duration> {
+    /// outputs there.
+    pub fn rerun(&mut self, image: &Image<'_>, memory: &DeviceMemory) -> Result<()> {
         self.upload([image.records()].into_iter(), image.records().0, memory)?;
         self.launch(image, memory)?;
-        self.marks[2].wait()?;
-        self.marks[2].since(&self.marks[1])
+        self.marks[2].wait()
     }
 
-    /// Times the driver's own copy between two buffers.
-    pub fn plain_copy(
+    /// Times the kernel on an image that is already in `memory`, and then the driver's own copy
+    /// between two buffers. Both are queued behind another copy, so neither waits for the host.
+    pub fn race(
         &mut self,
-        from: &DeviceMemory,
-        to: &DeviceMemory,
-        bytes: u64,
-    ) -> Result<Duration> {
-        self.stream.record(&self.marks[1])?;
-        // SAFETY: the copy is waited for below, while both buffers are still borrowed.
-        unsafe { self.stream.copy(from, to, bytes)? };
-        self.stream.record(&self.marks[2])?;
-        self.marks[2].wait()?;
-        self.marks[2].since(&self.marks[1])
+        image: &Image<'_>,
+        memory: &DeviceMemory,
+        [from, to]: &[DeviceMemory; 2],
+    ) -> Result<(Duration, Duration)> {
+        // SAFETY: the copies are waited for below, while both buffers are still borrowed.
+        let copy = |stream: &Stream| unsafe { stream.copy(from, to, to.bytes) };
+        copy(&self.stream)?;
+        self.launch(image, memory)?;
+        copy(&self.stream)?;
+        let [_, launched, done, copied] = &self.marks;
+        self.stream.record(copied)?;
+        copied.wait()?;
+        Ok((done.since(launched)?, copied.since(done)?))
     }
 
     fn launch(&mut self, image: &Image<'_>, memory: &DeviceMemory) -> Result<()> {

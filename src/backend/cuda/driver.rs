@@ -185,6 +185,11 @@ impl Stream {
         })
     }
 
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { result::stream::synchronize(self.raw) }
+    }
+
     pub fn record(&self, event: &Event) -> Result<()> {
         // SAFETY: both handles are live.
         unsafe { result::event::record(event.raw, self.raw) }

@@ -44,7 +44,7 @@ impl GpuWorker {
         self.execute(&image, &memory, batch.iter())?;
         let moved_bytes = batch.iter().map(|work| work.plan.moved_bytes()).sum();
         let buffer = || self.gpu.guard(DeviceMemory::new(&self.gpu.context, moved_bytes));
-        Ok(Resident { copy: [buffer()?, buffer()?], worker: self, batch, memory })
+        Ok(Resident { copy: [buffer()?, buffer()?], worker: self, batch, image, memory })
     }
 
     fn memory_for(&mut self, image: &Image<'_>) -> Result<DeviceMemory> {
@@ -116,20 +116,20 @@ impl Worker<Tuning> for GpuWorker {
 pub struct Resident<'a> {
     worker: &'a mut GpuWorker,
     batch: &'a [Work<Tuning>],
+    image: Image<'a>,
     memory: DeviceMemory,
     copy: [DeviceMemory; 2],
 }
 
 impl Resident<'_> {
-    /// Encodes the batch, uploads its records and runs it. Returns the kernel's own time.
-    pub fn run(&mut self) -> Result<Duration> {
+    /// Encodes the batch, uploads its records, runs it and waits.
+    pub fn run(&mut self) -> Result<()> {
         let image = Image::new(self.batch.iter())?;
         self.worker.gpu.guard(self.worker.channel.rerun(&image, &self.memory))
     }
 
-    /// The time of a device-to-device copy of as many bytes as the batch writes.
-    pub fn plain_copy(&mut self) -> Result<Duration> {
-        let [from, to] = &self.copy;
-        self.worker.gpu.guard(self.worker.channel.plain_copy(from, to, to.bytes))
+    /// The kernel's time, and that of a device-to-device copy of as many bytes as it writes.
+    pub fn race(&mut self) -> Result<(Duration, Duration)> {
+        self.worker.gpu.guard(self.worker.channel.race(&self.image, &self.memory, &self.copy))
     }
 }

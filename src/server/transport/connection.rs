@@ -8,7 +8,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 use tower::Service;
 
-use super::{Incoming, ReplyBody, Socket, call, coalesce::Coalesced};
+use super::{Incoming, ReplyBody, Socket, authority::Lenient, call, coalesce::Coalesced};
 
 /// Large frames cost much less for each byte than HTTP/2's default of 16 KiB.
 const MAX_FRAME_BYTES: u32 = 1 << 20;
@@ -42,7 +42,7 @@ pub async fn serve_connection(
             serve(tokio::net::TcpStream::from_std(socket)?, service, draining).await
         }
         Socket::Unix(socket) => {
-            serve(tokio::net::UnixStream::from_std(socket)?, service, draining).await
+            serve(Lenient::new(tokio::net::UnixStream::from_std(socket)?), service, draining).await
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Sockets and HTTP/2, below any service.
 
+mod authority;
 mod call;
 mod coalesce;
 mod connection;

@@ -40,7 +40,7 @@ const fn at_most(numbers: &'static [u64], kind: Kind, limit: usize, name: &'stat
 }
 
 const fn dims(numbers: &'static [u64]) -> Field {
-    at_most(numbers, Kind::Integers, MAX_RANK, "dims in a shape")
+    at_most(numbers, Kind::Integers, MAX_RANK, "dims")
 }
 
 const fn lod(numbers: &'static [u64]) -> Field {
@@ -106,10 +106,7 @@ pub fn measure(schema: &Schema, mut message: &[u8]) -> Result<Result<u64>> {
         counts[at] += count;
         bytes += size;
         if let Some((limit, name)) = schema.0[at].limit.filter(|(limit, _)| counts[at] > *limit) {
-            return Ok(Err(error!(
-                BadRequest,
-                "more than {limit} {name} came, which is the limit"
-            )));
+            return Ok(Err(error!(BadRequest, "there are more {name} than the limit of {limit}")));
         }
     }
     Ok(Ok(bytes))
@@ -175,9 +172,6 @@ mod tests {
         let request =
             proto::RunRequest { inputs: vec![tensor(9), tensor(10)], ..Default::default() };
         let excess = measure(&RUN_REQUEST, &request.encode_to_vec()).unwrap().unwrap_err();
-        assert_eq!(
-            excess.message(),
-            "input 1: more than 9 dims in a shape came, which is the limit"
-        );
+        assert_eq!(excess.message(), "input 1: there are more dims than the limit of 9");
     }
 }

@@ -1,0 +1,182 @@
+//! Lets clients built on gRPC's C core (Python, C++, Ruby) use a Unix socket.
+//!
+//! They send the socket's path, percent-encoded, as `:authority`, and h2 refuses any host with a
+//! `%` in it before a service sees the call. They write that header as plain text, so this socket
+//! swaps each `%` for a `-` in place. No length changes, so both ends' HPACK tables stay in step.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::UnixStream,
+};
+
+const PREFACE_BYTES: usize = 24;
+const FRAME_HEAD_BYTES: usize = 9;
+const HEADERS_FRAME: u8 = 1;
+/// The header's name as HPACK spells it out: its length, then its text.
+const NAME: &[u8] = b"\x0a:authority";
+
+pub struct Lenient {
+    socket: UnixStream,
+    scanner: Scanner,
+}
+
+impl Lenient {
+    pub fn new(socket: UnixStream) -> Self {
+        Self { socket, scanner: Scanner::new() }
+    }
+}
+
+/// Follows the frames of a connection, however its reads are cut.
+struct Scanner {
+    head: [u8; FRAME_HEAD_BYTES],
+    head_filled: usize,
+    payload_left: usize,
+    /// `None` outside a HEADERS frame.
+    header: Option<Header>,
+}
+
+#[derive(Clone, Copy)]
+enum Header {
+    /// This many bytes of `NAME` have just been seen.
+    Name(usize),
+    /// The second byte of a length of 127 or more.
+    LongLength,
+    /// This many bytes of the value are left.
+    Value(usize),
+}
+
+impl Scanner {
+    fn new() -> Self {
+        Self {
+            head: [0; FRAME_HEAD_BYTES],
+            head_filled: 0,
+            payload_left: PREFACE_BYTES,
+            header: None,
+        }
+    }
+
+    fn mend(&mut self, mut bytes: &mut [u8]) {
+        while !bytes.is_empty() {
+            let wanted = if self.payload_left > 0 {
+                self.payload_left
+            } else {
+                FRAME_HEAD_BYTES - self.head_filled
+            };
+            let piece;
+            (piece, bytes) = bytes.split_at_mut(wanted.min(bytes.len()));
+            if self.payload_left > 0 {
+                self.payload_left -= piece.len();
+                self.header = self.header.map(|header| piece.iter_mut().fold(header, Header::step));
+                continue;
+            }
+            self.head[self.head_filled..][..piece.len()].copy_from_slice(piece);
+            self.head_filled = (self.head_filled + piece.len()) % FRAME_HEAD_BYTES;
+            if let (0, [high, middle, low, kind, ..]) = (self.head_filled, self.head) {
+                self.payload_left = u32::from_be_bytes([0, high, middle, low]) as usize;
+                self.header = (kind == HEADERS_FRAME).then_some(Header::Name(0));
+            }
+        }
+    }
+}
+
+impl Header {
+    fn step(self, byte: &mut u8) -> Self {
+        match (self, *byte) {
+            (Self::Name(seen), _) if NAME.get(seen) == Some(byte) => Self::Name(seen + 1),
+            // A length with its top bit set is that of Huffman-coded text, which is left alone.
+            (Self::Name(seen), length @ 1..127) if seen == NAME.len() => Self::Value(length.into()),
+            (Self::Name(seen), 127) if seen == NAME.len() => Self::LongLength,
+            (Self::LongLength, more @ ..128) => Self::Value(127 + usize::from(more)),
+            (Self::Value(left @ 1..), _) => {
+                *byte = if *byte == b'%' { b'-' } else { *byte };
+                Self::Value(left - 1)
+            }
+            _ => Self::Name(usize::from(*byte == NAME[0])),
+        }
+    }
+}
+
+impl AsyncRead for Lenient {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.socket).poll_read(cx, buffer))?;
+        self.scanner.mend(&mut buffer.filled_mut()[before..]);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Lenient {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write_vectored(cx, slices)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn connection(authority: &str) -> Vec<u8> {
+        let header = |value: &str| {
+            let length = if value.len() < 127 {
+                vec![value.len() as u8]
+            } else {
+                vec![127, (value.len() - 127) as u8]
+            };
+            [b"\x40", NAME, &length, value.as_bytes(), b"\x40\x01x\x03100%"].concat()
+        };
+        let frame = |kind: u8, payload: &[u8]| {
+            [&[0, 0, payload.len() as u8, kind, 0, 0, 0, 0, 1], payload].concat()
+        };
+        // The data frames hold what looks like the header, and must come through untouched.
+        let data = frame(0, &header("a%2Fb"));
+        [
+            &b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..],
+            &frame(4, &[]),
+            &data,
+            &frame(HEADERS_FRAME, &header(authority)),
+            &data,
+        ]
+        .concat()
+    }
+
+    #[test]
+    fn only_the_authority_changes_however_the_reads_fall() {
+        for path in ["tmp%2Fs.sock".to_owned(), "a%2F".repeat(40)] {
+            for size in 1..100 {
+                let (mut bytes, mut scanner) = (connection(&path), Scanner::new());
+                bytes.chunks_mut(size).for_each(|piece| scanner.mend(piece));
+                assert_eq!(bytes, connection(&path.replace('%', "-")));
+            }
+        }
+    }
+}

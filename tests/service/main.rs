@@ -1,0 +1,18 @@
+//! Tests of the built binary, through its sockets and its command line.
+
+mod batching;
+mod cache;
+mod calls;
+mod conformance;
+mod cuda;
+mod errors;
+mod lifecycle;
+mod server;
+mod stream;
+
+#[allow(dead_code, clippy::all)]
+mod proto {
+    tonic::include_proto!("tensorsplice.v1");
+
+    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+}
