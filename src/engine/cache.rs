@@ -22,8 +22,8 @@ struct Scale {
 }
 
 impl<T> Weighter<Key, Entry<T>> for Scale {
-    fn weight(&self, _: &Key, primitive: &Entry<T>) -> u64 {
-        primitive.weight_bytes().max(self.least_bytes)
+    fn weight(&self, key: &Key, primitive: &Entry<T>) -> u64 {
+        (key.heap_bytes() + primitive.weight_bytes()).max(self.least_bytes)
     }
 }
 

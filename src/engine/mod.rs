@@ -92,6 +92,12 @@ impl Checked {
         self.reply_bytes.saturating_add(self.job_bytes)
     }
 
+    /// Whether building its row tables and LoDs takes about a millisecond or more, so that
+    /// [`Engine::submit`] should not be called on a thread that others are waiting for.
+    pub fn is_slow_to_bind(&self) -> bool {
+        self.outline.table_bytes.saturating_add(8 * self.outline.new_offsets) > 2 << 20
+    }
+
     pub fn output_bytes(&self) -> u64 {
         self.outline.outputs.iter().fold(0, |sum, output| sum.saturating_add(output.bytes()))
     }
@@ -179,7 +185,7 @@ impl Engine {
         ensure!(
             offsets <= MAX_REPLY_OFFSETS,
             TooLarge,
-            "the result has {offsets} LoD offsets, but a reply holds {MAX_REPLY_OFFSETS} at most"
+            "the result has {offsets} LoD offsets, but under any flags a reply holds {MAX_REPLY_OFFSETS} at most"
         );
         // LoDs that the outputs share with the inputs outlive the request's message, so count too.
         let mut reply_bytes =
@@ -279,7 +285,7 @@ impl Engine {
 
 /// The offsets that the outputs' LoDs hold, counting once a LoD that neighbouring outputs share.
 fn shared_offsets(outline: &Outline) -> u64 {
-    let sharing = outline.outputs.chunk_by(|a, b| std::ptr::eq(a.lod().levels(), b.lod().levels()));
+    let sharing = outline.outputs.chunk_by(|a, b| a.lod().is_shared_with(b.lod()));
     sharing.map(|outputs| outputs[0].lod().offset_count()).sum()
 }
 

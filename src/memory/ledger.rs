@@ -1,7 +1,7 @@
 //! The budget's accounts, as a plain state machine with no locks, clocks or tasks.
 //!
 //! A request's size is only fully known once it is decoded, so a holder may have to wait for more.
-//! Three rules keep that free of deadlock and starvation:
+//! Three rules keep that free of deadlock, and keep small requests from crowding out a large one:
 //!
 //! 1. A holder may wait only if its total fits beside what all waiting holders hold. So the latest
 //!    of them is served, at worst, once everyone who is not waiting has finished.

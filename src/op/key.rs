@@ -1,6 +1,6 @@
 //! The primitive cache's key: all that decides a plan's moves, and nothing that only counts rows.
 
-use super::splice::Splice;
+use super::splice::{Piece, Splice};
 use crate::{
     error::Result,
     metrics::OpLabel,
@@ -45,6 +45,13 @@ impl Key {
                     (0..*sources).map(|slot| Pass::mapped(vec![copy(slot)], *fill)).collect(),
                 )
             }
+        }
+    }
+
+    pub fn heap_bytes(&self) -> u64 {
+        match &self.form {
+            Form::Splice(splice) => (splice.pieces.capacity() * size_of::<Piece>()) as u64,
+            Form::Rows { .. } => 0,
         }
     }
 

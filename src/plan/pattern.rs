@@ -151,7 +151,7 @@ impl<T> Primitive<T> {
         &self.tuning
     }
 
-    /// A generous estimate of the memory held, taking a tuning and a key to grow with the moves.
+    /// A generous estimate of the memory held, taking a tuning to grow with the moves.
     pub fn weight_bytes(&self) -> u64 {
         let items: usize = self.pattern.passes.iter().map(|pass| 1 + pass.moves.capacity()).sum();
         512 * (1 + items as u64)

@@ -259,7 +259,7 @@ impl Generator {
         request(Op::RepeatRows, vec![source, self.index(&counts)])
     }
 
-    fn from_batch(&mut self) -> Request {
+    fn batch_to_sequence(&mut self) -> Request {
         let mut batch = self.sequences();
         let lod = batch.spec.lod().clone();
         batch.spec.set_lod(Lod::NONE).expect(VALID);
@@ -314,7 +314,7 @@ impl Generator {
             requests.extend([self.gather(), self.scatter(), self.repeat()]);
             requests.extend([
                 to_batch,
-                self.from_batch(),
+                self.batch_to_sequence(),
                 self.sequence_concat(),
                 self.pad(),
                 self.unpad(),

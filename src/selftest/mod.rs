@@ -16,7 +16,8 @@ use crate::{
 
 /// An input, an output and the reference's output of just over 4 GiB each, and some room.
 const HUGE_HOST_BYTES: u64 = 14 << 30;
-const HUGE_DEVICE_BYTES: u64 = 9 << 30;
+/// One job may take half of a card, and these take over 8 GiB.
+const HUGE_DEVICE_BYTES: u64 = 17 << 30;
 
 pub struct Options {
     pub seed: u64,

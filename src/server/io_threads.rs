@@ -38,7 +38,11 @@ impl IoThreads {
             let (sockets, mut accepted) = mpsc::unbounded_channel();
             let (engine, standard, draining) =
                 (Arc::clone(engine), standard.clone(), draining.child_token());
-            let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+            // The one blocking thread binds the requests that have large row tables.
+            let runtime = runtime::Builder::new_current_thread()
+                .max_blocking_threads(1)
+                .enable_all()
+                .build()?;
             thread::Builder::new().name(format!("io-{number}")).spawn(move || {
                 tokio::task::LocalSet::new().block_on(&runtime, async {
                     let router = Router {

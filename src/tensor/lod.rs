@@ -121,6 +121,11 @@ impl Lod {
         self.0.as_deref().unwrap_or(&[])
     }
 
+    /// Whether the two are clones of one LoD, which is quicker to ask than whether they are equal.
+    pub fn is_shared_with(&self, other: &Self) -> bool {
+        std::ptr::eq(self.levels(), other.levels())
+    }
+
     pub fn depth(&self) -> usize {
         self.levels().len()
     }

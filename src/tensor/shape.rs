@@ -30,7 +30,11 @@ impl Shape {
         let mut dims = SmallVec::new();
         lists.iter().for_each(|list| dims.extend_from_slice(list));
         check_rank(dims.len())?;
-        ensure!(dims.iter().all(|&dim| dim <= MAX_EXTENT), TooLarge, "a dim would be 2^63 or more");
+        ensure!(
+            dims.iter().all(|&dim| dim <= MAX_EXTENT),
+            TooLarge,
+            "a dim would be 2^63 or more, which no flag allows"
+        );
         Ok(Self(dims))
     }
 

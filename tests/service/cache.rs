@@ -100,3 +100,14 @@ async fn a_cache_of_no_entries_never_hits() {
     let responses = pipeline(&server.client().await, vec![columns(2, &[1, 2]).0; 3]).await;
     assert!(responses.iter().all(|response| !response.stats.unwrap().cache_hit));
 }
+
+#[tokio::test]
+async fn large_keys_count_against_the_caches_bytes() {
+    let server = Server::start(&["--cache-entries", "100000"]);
+    let split = Split { axis: 1, parts: 4096, skip: (1..4096).collect(), ..Default::default() };
+    let requests =
+        (1..1300).map(|width| request(Kind::Split(split.clone()), vec![random(&[1, 0, width])]));
+    pipeline(&server.client().await, requests).await;
+    // Each key holds 4,096 pieces of 16 bytes.
+    assert!(server.metric("primitive_cache_entries{device=\"cpu\"}") <= 1024.0);
+}

@@ -236,3 +236,29 @@ async fn lengths_come_back_as_offsets() {
             .map(|offsets| LodLevel { offsets: offsets.into(), lengths: vec![] })
     );
 }
+
+#[tokio::test]
+async fn a_burst_of_abandoned_calls_harms_no_other_on_the_connection() {
+    let server = Server::start(&[]);
+    let socket = tokio::net::TcpStream::connect(&server.address).await.unwrap();
+    let (mut client, connection) = h2::client::handshake(socket).await.unwrap();
+    tokio::spawn(connection);
+    let mut open = || {
+        let head = http::Request::post("http://localhost/tensorsplice.v1.TensorService/Stream");
+        client
+            .send_request(head.header("content-type", "application/grpc").body(()).unwrap(), false)
+            .unwrap()
+    };
+    open().0.await.unwrap();
+    // Stopped, the server finds all the calls and their resets waiting at once.
+    server.signal("STOP");
+    for _ in 0..100 {
+        let (_reply, mut body) = open();
+        tokio::task::yield_now().await;
+        body.send_reset(h2::Reason::CANCEL);
+    }
+    let (reply, _body) = open();
+    tokio::task::yield_now().await;
+    server.signal("CONT");
+    assert!(reply.await.unwrap().status().is_success());
+}

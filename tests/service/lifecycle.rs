@@ -52,7 +52,7 @@ async fn a_unix_socket_replaces_an_abandoned_one_and_is_removed_on_exit() {
         failure(binary().args(FREE_PORTS).args(["--listen", &address]))
             .starts_with("error: cannot listen on unix:")
     );
-    server.terminate();
+    server.signal("TERM");
     assert!(server.exit_status().await.success() && !path.exists());
 }
 
@@ -77,7 +77,7 @@ async fn sigterm_lets_an_upload_finish_and_ends_idle_streams() {
     let inputs = take_data(&mut request);
     busy.run(1, request);
     server.reserved_reaches(|bytes| bytes > 0.0).await;
-    server.terminate();
+    server.signal("TERM");
     assert_eq!(idle.next().await.unwrap_err().code(), Code::Unavailable);
     eventually("the port closed", async || std::net::TcpStream::connect(&server.address).is_err())
         .await;

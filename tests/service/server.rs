@@ -141,14 +141,9 @@ impl Server {
         Some(kib.parse::<u64>().ok()? << 10)
     }
 
-    pub fn terminate(&self) {
-        assert!(
-            Command::new("sh")
-                .args(["-c", &format!("kill -TERM {}", self.child.id())])
-                .status()
-                .unwrap()
-                .success()
-        );
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.child.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     }
 
     pub async fn exit_status(&mut self) -> ExitStatus {

@@ -4,7 +4,7 @@ use tonic::Code;
 
 use crate::{
     calls::*,
-    proto::{Dtype, RepeatRows, RunRequest, Split, op::Kind},
+    proto::{Dtype, LodLevel, RepeatRows, RunRequest, Split, Tensor, op::Kind},
     server::Server,
 };
 
@@ -15,12 +15,7 @@ async fn open(flags: &[&str]) -> (Server, Call) {
 }
 
 /// Starts a chunked request and returns what it still needs, and what it must give.
-fn begin(
-    call: &Call,
-    id: u64,
-    rows: usize,
-    widths: &[usize],
-) -> (Vec<bytes::Bytes>, Vec<crate::proto::Tensor>) {
+fn begin(call: &Call, id: u64, rows: usize, widths: &[usize]) -> (Vec<bytes::Bytes>, Vec<Tensor>) {
     let (mut request, expected) = columns(rows, widths);
     let inputs = take_data(&mut request);
     call.run(id, request);
@@ -202,4 +197,25 @@ async fn a_dropped_stream_frees_its_uploads_and_its_unread_results() {
     server.reserved_reaches(|bytes| bytes > 70.0 * MIB as f64).await;
     drop(call);
     server.all_memory_returns().await;
+}
+
+#[tokio::test]
+async fn long_lods_and_large_indices_arrive_whole() {
+    let (_server, mut call) = open(&[]).await;
+    let lod = vec![LodLevel { offsets: (0..=5000).collect(), lengths: vec![] }];
+    let split = Split { axis: 1, parts: 3, ..Default::default() };
+    call.run(
+        1,
+        request(Kind::Split(split), vec![Tensor { lod: lod.clone(), ..random(&[5000, 3]) }]),
+    );
+    let pieces = call.outcome(1).await.unwrap().outputs;
+    assert!(pieces.len() == 3 && pieces.iter().all(|piece| piece.lod == lod));
+
+    let (table, index): (_, Vec<i64>) = (random(&[251]), (0..400_000).map(|at| at % 251).collect());
+    call.run(2, request(Kind::GatherRows(Default::default()), vec![table.clone(), int64s(&index)]));
+    let gathered = data(&call.outcome(2).await.unwrap().outputs[0]);
+    assert!(
+        gathered.len() == index.len()
+            && gathered.chunks(251).all(|round| data(&table).starts_with(round))
+    );
 }

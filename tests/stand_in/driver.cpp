@@ -31,7 +31,7 @@ namespace {
 using Status = int;
 using Clock = std::chrono::steady_clock;
 constexpr Status OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, NOT_FOUND = 500, NOT_READY = 600;
-constexpr size_t MEMORY_BYTES = size_t(16) << 30;
+constexpr size_t MEMORY_BYTES = size_t(32) << 30;
 
 struct Stream {
     std::deque<std::function<void()>> queued;

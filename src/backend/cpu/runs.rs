@@ -14,7 +14,7 @@ const LIBRARY_BYTES: usize = 2048;
 /// Shorter runs have too many partial cache lines to be written past the cache.
 const MIN_STREAMING_BYTES: usize = 512;
 /// How far ahead of its copying a gather asks for rows, in cache lines.
-const PREFETCH_LINES: usize = 48;
+const PREFETCH_LINES: usize = 96;
 
 /// How one job's copies are made.
 #[derive(Clone, Copy)]

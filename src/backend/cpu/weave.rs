@@ -1,20 +1,33 @@
 //! Transposes between contiguous lanes and wide rows, in tiles; `plan::weave` has the picture.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
+
 use super::runs::{self, Mode, Strided};
 use crate::plan::Direction;
 
-/// A tile's wide rows stay in the first-level cache while every lane visits them.
-const TILE_BYTES: usize = 16 << 10;
-/// The least of a lane that a tile covers.
-const LANE_BYTES: usize = 256;
+/// Repays setting up the copy of one lane.
+const MIN_TILE_ROWS: usize = 16;
+/// So few lanes the hardware prefetches by itself.
+const FOLLOWED_LANES: usize = 4;
 
 /// Where each lane starts. The pointers are written through only when splitting.
 pub trait Lanes: Copy {
+    /// A tile's wide rows stay in the first-level cache while every lane visits them.
+    const TILE_BYTES: usize;
+    /// The least of a lane that a tile covers.
+    const LANE_BYTES: usize;
+    const PREFETCHED: bool;
+
     fn start(self, lane: usize) -> *mut u8;
 }
 
+/// Separate tensors: long streams, which the hardware follows best in long visits.
 impl Lanes for &[*mut u8] {
+    const TILE_BYTES: usize = 16 << 10;
+    const LANE_BYTES: usize = 256;
+    const PREFETCHED: bool = false;
+
     #[inline(always)]
     fn start(self, lane: usize) -> *mut u8 {
         self[lane]
@@ -27,7 +40,12 @@ pub struct Spaced {
     pub stride: usize,
 }
 
+/// The lines of one tensor: many short streams, done best in small tiles that are asked for ahead.
 impl Lanes for Spaced {
+    const TILE_BYTES: usize = 4 << 10;
+    const LANE_BYTES: usize = 64;
+    const PREFETCHED: bool = true;
+
     #[inline(always)]
     fn start(self, lane: usize) -> *mut u8 {
         self.first.wrapping_add(lane * self.stride)
@@ -57,10 +75,26 @@ impl<L: Lanes> Grid<L> {
         self.wide.wrapping_add(row * self.wide_stride + lane * self.width)
     }
 
+    /// Asks for some lanes of the tile that starts at `row`, and for as large a share of its wide
+    /// rows.
+    #[inline(always)]
+    pub fn prefetch(&self, lanes: Range<usize>, row: usize, tile_rows: usize) {
+        let lines = |start: *mut u8, bytes: usize| {
+            (0..bytes).step_by(64).for_each(|at| runs::prefetch(start.wrapping_add(at)))
+        };
+        let (row_bytes, share) = (self.lane_count * self.width, tile_rows * self.width);
+        if L::PREFETCHED && row_bytes == self.wide_stride {
+            lines(self.in_wide(0, row).wrapping_add(lanes.start * share), lanes.len() * share);
+        }
+        if L::PREFETCHED && self.lane_count > FOLLOWED_LANES {
+            lanes.for_each(|lane| lines(self.in_lane(lane, row), share));
+        }
+    }
+
     pub fn tile_rows(&self) -> usize {
-        (TILE_BYTES / (self.lane_count * self.width))
-            .max(LANE_BYTES / self.width)
-            .max(1)
+        (L::TILE_BYTES / (self.lane_count * self.width))
+            .max(L::LANE_BYTES / self.width)
+            .max(MIN_TILE_ROWS)
             .next_power_of_two()
     }
 }
@@ -76,6 +110,7 @@ pub unsafe fn transpose(mode: Mode, grid: Grid<impl Lanes>) {
     for row in (0..grid.rows).step_by(tile_rows) {
         let count = tile_rows.min(grid.rows - row);
         for lane in 0..grid.lane_count {
+            grid.prefetch(lane..lane + 1, row + tile_rows, tile_rows);
             let in_lane = (grid.in_lane(lane, row), grid.width);
             let in_wide = (grid.in_wide(lane, row), grid.wide_stride);
             let ((src, src_stride), (dst, dst_stride)) = grid.direction.orient(in_lane, in_wide);

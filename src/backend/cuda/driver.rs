@@ -124,11 +124,8 @@ handle!(Stream(sys::CUstream), result::stream::destroy);
 impl DeviceMemory {
     pub fn new(context: &Arc<Context>, bytes: u64) -> Result<Self> {
         // SAFETY: the memory is reached only by the device, through offsets within `bytes`.
-        Ok(Self {
-            raw: unsafe { result::malloc_sync(bytes as usize)? },
-            bytes,
-            context: Arc::clone(context),
-        })
+        let raw = unsafe { result::malloc_sync(bytes as usize)? };
+        Ok(Self { raw, bytes, context: Arc::clone(context) })
     }
 
     fn address(&self, offset: u64, bytes: u64) -> sys::CUdeviceptr {

@@ -67,10 +67,10 @@ template <typename T> INLINE T load(const u8* base, u64 offset, u64 index = 0) {
 // Tensor bytes are read once, so they pass by the first-level cache and leave the records in it.
 template <typename T> INLINE T load_once(const u8* base, u64 offset) { return load<T>(base, offset); }
 
-#if defined(__CUDA_ARCH__) && HINT >= 1
+#ifdef __CUDA_ARCH__
 template <> __device__ __forceinline__ u128 load_once<u128>(const u8* base, u64 offset) {
     u128 word;
-    asm volatile(LOAD ".v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
         : "=r"(word.part[0]), "=r"(word.part[1]), "=r"(word.part[2]), "=r"(word.part[3]) : "l"(base + offset));
     return word;
 }
@@ -80,13 +80,6 @@ template <typename T> INLINE void store(u8* base, u64 offset, T value) {
     CHECK_GLOBAL(base + offset, sizeof(T), alignof(T));
     *reinterpret_cast<T*>(base + offset) = value;
 }
-
-#if defined(__CUDA_ARCH__) && HINT >= 2
-template <> __device__ __forceinline__ void store<u128>(u8* base, u64 offset, u128 word) {
-    asm volatile(STORE ".v4.u32 [%4], {%0, %1, %2, %3};"
-        :: "r"(word.part[0]), "r"(word.part[1]), "r"(word.part[2]), "r"(word.part[3]), "l"(base + offset));
-}
-#endif
 
 // Divides `number` in place and returns the remainder. The magic is (2^64 - 1) / value, which
 // makes the first guess exact or one short.

@@ -62,7 +62,9 @@ impl Gpu {
             |cause| error!(Unsupported, "{name} could not be opened: {}", driver::describe(cause));
         let context = Context::open(ordinal).map_err(unusable)?;
         let card = context.card_name().map_err(unusable)?;
-        let worker_bytes = memory_bytes / WORKERS as u64;
+        // A job that the card could never hold is then too large, not something to retry.
+        let worker_bytes =
+            memory_bytes.min(context.free_bytes().map_err(unusable)?) / WORKERS as u64;
         Ok(Arc::new(Self { context, name, card, worker_bytes, fault: OnceLock::new(), on_fault }))
     }
 

@@ -54,7 +54,7 @@ impl GpuWorker {
         ensure!(
             bytes <= limit,
             TooLarge,
-            "the job needs {bytes} bytes on the GPU, but half of --device-memory is {limit}"
+            "the job needs {bytes} bytes on the GPU, but may take {limit}: half of --device-memory, or of the card"
         );
         // Memory that is too small is freed here, before more is asked for.
         if let Some(memory) = self.memory.take().filter(|memory| memory.bytes >= bytes) {

@@ -77,6 +77,17 @@ impl Local {
         reservation: Reservation,
         recipient: impl Recipient,
     ) {
+        if checked.is_slow_to_bind() {
+            let engine = Arc::clone(&self.engine);
+            tokio::task::spawn_blocking(move || {
+                if recipient.is_waiting() {
+                    let mut lane = Lane::default();
+                    engine.submit(request, checked, reservation, &mut lane, recipient);
+                    engine.run_lane(&mut lane);
+                }
+            });
+            return;
+        }
         let lane = &mut *self.lane.borrow_mut();
         let was_empty = lane.is_empty();
         self.engine.submit(request, checked, reservation, lane, recipient);

@@ -38,9 +38,11 @@ pub fn chunk_head(start: &[u8], length: usize) -> Option<ChunkHead> {
     };
     let to_end = |(size, at): (u64, usize)| (size == (length - at) as u64).then_some(at);
     let id = take(ID, VARINT).map_or(0, |(id, _)| id);
-    to_end(take(CHUNK, DELIMITED)?)?;
-    let tensor = take(1, VARINT).map_or(0, |(tensor, _)| tensor as u32);
-    Some(ChunkHead { id, tensor, head_bytes: to_end(take(2, DELIMITED)?)? })
+    let chunk_start = to_end(take(CHUNK, DELIMITED)?)?;
+    let (tensor, data_start) = take(1, VARINT).unwrap_or((0, chunk_start));
+    // Encoders leave out a data field that is empty.
+    let head_bytes = if data_start == length { length } else { to_end(take(2, DELIMITED)?)? };
+    Some(ChunkHead { id, tensor: tensor as u32, head_bytes })
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -111,6 +113,19 @@ mod tests {
             assert_eq!(
                 head(&message),
                 Some(ChunkHead { id, tensor, head_bytes: message.len() - 300 })
+            );
+        }
+    }
+
+    #[test]
+    fn an_empty_chunk_is_all_head() {
+        for tensor in [0, 3] {
+            let body = Some(Body::Chunk(Chunk { tensor, data: Bytes::new() }));
+            let message = StreamRequest { id: 1, body }.encode_to_vec();
+            let head_bytes = message.len();
+            assert_eq!(
+                chunk_head(&message, head_bytes),
+                Some(ChunkHead { id: 1, tensor, head_bytes })
             );
         }
     }

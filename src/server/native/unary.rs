@@ -14,13 +14,13 @@ use tonic::Status;
 
 use super::{Local, record::Record};
 use crate::{
-    engine::{self, Response},
+    engine,
     error::{Result, ensure, error},
     server::{
         transport::{Incoming, ReplyBody, grpc_response, trailers},
         wire::{
             decode::{self, Decoded},
-            encode::{Outbox, outline_bytes},
+            encode::Outbox,
             fields::malformed,
             frames::Messages,
             prescan, proto,
@@ -32,12 +32,10 @@ pub async fn run(local: Rc<Local>, body: Incoming) -> Result<http::Response<Repl
     let mut record = Record::start();
     let outcome = respond(&local, body, &mut record).await;
     record.finish(outcome.as_ref().err());
-    let mut outbox = Outbox::default();
-    outbox.response(&outcome?);
-    Ok(grpc_response(Reply(Some(outbox))))
+    Ok(grpc_response(Reply(Some(outcome?))))
 }
 
-async fn respond(local: &Local, body: Incoming, record: &mut Record) -> Result<Response> {
+async fn respond(local: &Local, body: Incoming, record: &mut Record) -> Result<Outbox> {
     let engine = &local.engine;
     let mut messages = Messages::new(body, local.max_message_bytes);
     let length = messages
@@ -77,8 +75,9 @@ async fn respond(local: &Local, body: Incoming, record: &mut Record) -> Result<R
     local.submit(request, checked, reservation, sender);
     let response = receiver.await.map_err(|_| engine::lost())??;
     // The LoDs' size on the wire is known only now that they are built.
-    check_reply_size(local, data_bytes + outline_bytes(&response) as u64)?;
-    Ok(response)
+    let mut outbox = Outbox::default();
+    check_reply_size(local, outbox.response(&response) as u64)?;
+    Ok(outbox)
 }
 
 fn check_reply_size(local: &Local, bytes: u64) -> Result<()> {

@@ -77,6 +77,9 @@ async fn accept_calls(
         // ones whose bytes would free it.
         .initial_connection_window_size(MAX_STREAMS * STREAM_WINDOW_BYTES)
         .max_concurrent_streams(MAX_STREAMS)
+        // A client whose deadlines pass resets many calls at once, and h2 ends the whole connection
+        // if more than this many are reset before they are accepted.
+        .max_pending_accept_reset_streams(4 * MAX_STREAMS as usize)
         .max_header_list_size(MAX_HEADER_BYTES)
         .max_send_buffer_size(STREAM_WINDOW_BYTES as usize)
         .handshake::<_, Bytes>(socket);

@@ -18,7 +18,7 @@ use crate::{
     engine::{DeviceKind, Response, Stats},
     error::Error,
     limits::MAX_COPIED_OUTPUT_BYTES,
-    tensor::{Layout, Spec},
+    tensor::{self, Layout, Spec},
 };
 
 /// Where fields go. Writing a message to a `usize` measures it.
@@ -91,15 +91,32 @@ impl Fields for LodLevel<'_> {
     }
 }
 
-/// A tensor with its data, or else marked `chunked`.
-struct Tensor<'a>(&'a Spec, Option<&'a Bytes>);
+/// Each output's `lod` fields, encoded. A split's pieces share one LoD, and so share its bytes.
+fn encode_lods(outputs: &[tensor::Tensor]) -> Vec<Bytes> {
+    let mut encoded = Vec::new();
+    if outputs.iter().any(|output| output.spec.lod().depth() > 0) {
+        for sharing in outputs.chunk_by(|a, b| a.spec.lod().is_shared_with(b.spec.lod())) {
+            let levels =
+                || sharing[0].spec.lod().levels().iter().map(|level| LodLevel(level.offsets()));
+            let mut length = 0;
+            levels().for_each(|level| length.nested(4, &level));
+            let mut bytes = Vec::with_capacity(length);
+            levels().for_each(|level| bytes.nested(4, &level));
+            encoded.extend(std::iter::repeat_n(Bytes::from(bytes), sharing.len()));
+        }
+    }
+    encoded
+}
+
+/// A tensor with its encoded LoD, and with its data or else marked `chunked`.
+struct Tensor<'a>(&'a Spec, Option<&'a Bytes>, Option<&'a Bytes>);
 
 impl Fields for Tensor<'_> {
     fn write(&self, sink: &mut (impl Sink + ?Sized)) {
-        let Self(spec, data) = self;
+        let Self(spec, lod, data) = self;
         sink.number(2, spec.dtype() as u64);
         sink.nested(3, &&spec.shape()[..]);
-        spec.lod().levels().iter().for_each(|level| sink.nested(4, &LodLevel(level.offsets())));
+        lod.iter().for_each(|lod| sink.data(lod));
         let layout = match spec.layout() {
             Layout::RowMajor => proto::Layout::Unspecified,
             Layout::Nhwc => proto::Layout::Nhwc,
@@ -132,16 +149,30 @@ impl Fields for Stats {
 }
 
 /// A response in which the outputs at some positions, given in order, are marked `chunked`.
-struct RunResponse<'a>(&'a Response, &'a [usize]);
+struct RunResponse<'a> {
+    response: &'a Response,
+    chunked: &'a [usize],
+    lods: Vec<Bytes>,
+}
+
+impl<'a> RunResponse<'a> {
+    fn new(response: &'a Response, chunked: &'a [usize]) -> Self {
+        Self { response, chunked, lods: encode_lods(&response.outputs) }
+    }
+}
 
 impl Fields for RunResponse<'_> {
     fn write(&self, sink: &mut (impl Sink + ?Sized)) {
-        let Self(response, chunked) = self;
+        let Self { response, chunked, lods } = self;
         sink.nested(2, &response.stats);
         for (at, output) in response.outputs.iter().enumerate() {
             sink.nested(
                 1,
-                &Tensor(&output.spec, chunked.binary_search(&at).is_err().then_some(&output.data)),
+                &Tensor(
+                    &output.spec,
+                    lods.get(at),
+                    chunked.binary_search(&at).is_err().then_some(&output.data),
+                ),
             );
         }
     }
@@ -180,12 +211,6 @@ impl<B: Fields> Fields for StreamResponse<'_, B> {
     }
 }
 
-/// The size of a response with no tensor data in it.
-pub fn outline_bytes(response: &Response) -> usize {
-    RunResponse(response, &[]).length()
-        - response.outputs.iter().map(|output| output.data.len()).sum::<usize>()
-}
-
 /// Encoded messages, as pieces to send in order.
 #[derive(Default)]
 pub struct Outbox {
@@ -208,13 +233,23 @@ impl AsRef<[u8]> for Staged {
     }
 }
 
-impl Sink for Outbox {
+impl Sink for Vec<u8> {
     fn varint(&mut self, mut value: u64) {
         while value >= 0x80 {
-            self.staged.bytes.push(value as u8 | 0x80);
+            self.push(value as u8 | 0x80);
             value >>= 7;
         }
-        self.staged.bytes.push(value as u8);
+        self.push(value as u8);
+    }
+
+    fn data(&mut self, data: &Bytes) {
+        self.extend_from_slice(data);
+    }
+}
+
+impl Sink for Outbox {
+    fn varint(&mut self, value: u64) {
+        self.staged.bytes.varint(value);
     }
 
     fn data(&mut self, data: &Bytes) {
@@ -228,14 +263,15 @@ impl Sink for Outbox {
 }
 
 impl Outbox {
-    pub fn response(&mut self, response: &Response) {
-        self.message(&RunResponse(response, &[]), response.memory.clone());
+    /// Returns the message's length.
+    pub fn response(&mut self, response: &Response) -> usize {
+        self.message(&RunResponse::new(response, &[]), response.memory.clone())
     }
 
     pub fn result(&mut self, id: u64, response: &Response, chunked: &[usize]) {
         let message = StreamResponse {
             id,
-            body: (2, &RunResponse(response, chunked)),
+            body: (2, &RunResponse::new(response, chunked)),
             last: chunked.is_empty(),
         };
         self.message(&message, response.memory.clone());
@@ -261,7 +297,7 @@ impl Outbox {
         self.ready.pop_front()
     }
 
-    fn message(&mut self, message: &impl Fields, memory: Bytes) {
+    fn message(&mut self, message: &impl Fields, memory: Bytes) -> usize {
         let length = message.length();
         self.writing = memory;
         self.staged.bytes.reserve(
@@ -274,6 +310,7 @@ impl Outbox {
         if !self.staged.bytes.is_empty() {
             self.staged.memory.push(memory);
         }
+        length
     }
 
     fn seal(&mut self) {

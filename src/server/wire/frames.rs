@@ -13,6 +13,9 @@ use crate::{
 };
 
 pub const PREFIX_BYTES: usize = 5;
+/// A slice of a frame keeps the transport's whole buffer alive, which may be a megabyte that the
+/// budget knows nothing of. So only a message of about that size shares it.
+const MIN_SHARED_BYTES: usize = 384 << 10;
 
 pub struct Messages<B> {
     body: B,
@@ -73,13 +76,18 @@ impl<B: Body<Data = Bytes> + Unpin> Messages<B> {
         Ok(&self.current[..count])
     }
 
-    /// The next bytes in one piece: shared with their frame if one holds them all.
+    /// The next bytes in one piece: shared with their frame if they are most of one.
     pub async fn read(&mut self, length: usize, pool: &Arc<Pool>) -> Result<Bytes> {
         if length > 0 {
             self.refill().await?;
         }
         if length <= self.current.len() {
-            return Ok(self.current.split_to(length));
+            if length >= MIN_SHARED_BYTES {
+                return Ok(self.current.split_to(length));
+            }
+            let message = Bytes::copy_from_slice(&self.current[..length]);
+            self.current.advance(length);
+            return Ok(message);
         }
         let mut buffer = pool.take(length)?;
         self.read_into(&mut buffer).await?;
@@ -162,6 +170,15 @@ mod tests {
             }
             assert_eq!(messages.next_length().await, Ok(None));
         }
+    }
+
+    #[tokio::test]
+    async fn a_small_message_does_not_keep_its_frame_alive() {
+        let frame = Bytes::from(vec![7; 1 << 20]);
+        let mut messages = Messages::new(http_body_util::Full::new(frame.clone()), 100);
+        let message = messages.read(10, &Pool::new(0)).await.unwrap();
+        drop(messages);
+        assert!(frame.is_unique() && message == [7; 10][..]);
     }
 
     #[tokio::test]
