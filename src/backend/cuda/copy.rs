@@ -44,13 +44,10 @@ pub fn add(out: &mut Records, slots: &Slots<'_>, each: &Move, fill: Fill, map: &
             .chain(strides),
     );
 
-    let is_stretch =
-        rows_kind == RowsKind::Range && steps == 1 && src.is_some() && each.loops.is_empty();
     let (kind, run_words) = match word < 16 && run_bytes >= MIN_SHIFTED_BYTES && fill == Fill::ZERO
     {
         // A run starts at most this far into an aligned word.
         true => (Kind::ShiftedCopy, (16 - word + run_bytes).div_ceil(16)),
-        false if word == 16 && is_stretch => (Kind::Stretch, run_bytes / word),
         false => (Kind::Copy, run_bytes / word),
     };
     let step_words = each.loops.iter().map(|each| each.count).product::<u64>() * run_words;
@@ -75,7 +72,7 @@ pub fn add(out: &mut Records, slots: &Slots<'_>, each: &Move, fill: Fill, map: &
         word_bytes: word as u32,
         axis_count: each.loops.len() as u32,
         rows_kind: rows_kind as u32,
-        unused: [0; 3],
+        unused: 0,
     };
     out.task(kind, record, tiles);
 }

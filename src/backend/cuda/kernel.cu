@@ -18,21 +18,19 @@ struct alignas(16) u128 { u32 part[4]; };
 
 constexpr u32 THREADS = 256;
 constexpr u32 IN_FLIGHT = 4;  // Words that a thread loads before it stores any.
-constexpr u32 COPY_ROUNDS = 1;  // How many times a block does that for one tile of a copy.
 constexpr u32 WEAVE_TILE_BYTES = 32768;
-constexpr u32 BLOCKS_PER_SM = 4;
 constexpr u64 BLANK = ~0ull;
 
-enum Kind : u32 { COPY, SHIFTED_COPY, STRETCH, JOIN, SPLIT };
+enum Kind : u32 { COPY, SHIFTED_COPY, JOIN, SPLIT };
 enum RowsKind : u32 { RANGE, INDEX, SPANS };
 
-struct alignas(16) Task { u32 first_tile; Kind kind; u64 record; };
+struct Task { u32 first_tile; Kind kind; u64 record; };
 struct Divisor { u64 value, magic; };
-struct alignas(16) Axis { Divisor count; u64 src_stride, dst_stride; };  // Innermost first.
-struct alignas(16) Span { u64 first_step, dst_row, src_row, src_step; };
+struct Axis { Divisor count; u64 src_stride, dst_stride; };  // Innermost first.
+struct Span { u64 first_step, dst_row, src_row, src_step; };
 
 // One move, cut into words in destination order.
-struct alignas(16) Copy {
+struct Copy {
     u64 src, dst, src_row_stride, dst_row_stride;  // src is BLANK for a fill.
     u64 words, run_bytes;
     Divisor run_words;
@@ -40,22 +38,19 @@ struct alignas(16) Copy {
     u64 fill[2];
     u32 word_bytes, axis_count;
     RowsKind rows_kind;
-    u32 unused[3];
+    u32 unused;
 };
 
 // A transposition between contiguous lanes and wide rows, through shared memory.
 // In its axes, the "source" stride is the lanes' and the "destination" stride the wide rows'.
-struct alignas(16) Weave {
+struct Weave {
     u64 wide_stride, rows;
     Divisor band_count, row_tiles;
     u64 bands, axes;
-    u32 axis_count, granule_bytes, unused[2];
+    u32 axis_count, granule_bytes;
 };
 // Neighbouring lanes that one block moves together. `owners` gives the lane of each granule of a row.
-struct alignas(16) Band {
-    u64 wide, lanes, owners;
-    u32 width, width_magic, word_bytes, tile_rows, tile_rows_magic, bank_shift;
-};
+struct Band { u64 wide, lanes, owners; u32 width, width_magic, word_bytes, tile_rows, tile_rows_magic, unused; };
 struct alignas(16) Lane { u64 start; u16 column, width; u32 width_magic; };
 
 template <typename T> INLINE T load(const u8* base, u64 offset, u64 index = 0) {
@@ -63,18 +58,6 @@ template <typename T> INLINE T load(const u8* base, u64 offset, u64 index = 0) {
     CHECK_GLOBAL(address, sizeof(T), alignof(T));
     return *reinterpret_cast<const T*>(address);
 }
-
-// Tensor bytes are read once, so they pass by the first-level cache and leave the records in it.
-template <typename T> INLINE T load_once(const u8* base, u64 offset) { return load<T>(base, offset); }
-
-#ifdef __CUDA_ARCH__
-template <> __device__ __forceinline__ u128 load_once<u128>(const u8* base, u64 offset) {
-    u128 word;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-        : "=r"(word.part[0]), "=r"(word.part[1]), "=r"(word.part[2]), "=r"(word.part[3]) : "l"(base + offset));
-    return word;
-}
-#endif
 
 template <typename T> INLINE void store(u8* base, u64 offset, T value) {
     CHECK_GLOBAL(base + offset, sizeof(T), alignof(T));
@@ -109,43 +92,26 @@ INLINE void walk_axes(const u8* base, u64 axes, u32 count, u64& index, u64& src,
 
 struct Position { u64 src, dst, word; bool blank; };  // A run's two starts, and a word within it.
 
-INLINE u64 word_index(u32 round, u32 turn) { return (u64(round) * IN_FLIGHT + turn) * THREADS + threadIdx.x; }
-
-// Finds this thread's words of one round, from turn `first` on. A word past the end stands in for
-// the last, so that no step needs a branch and the table lookups of all the words overlap.
-template <u32 count> INLINE void locate(const u8* base, const Copy& copy, u32 round, u32 first, Position (&at)[count]) {
-    u64 src_rows[count], dst_rows[count];
-#pragma unroll
-    for (u32 turn = 0; turn < count; turn++) {
-        u64 index = word_index(round, first + turn) < copy.words ? word_index(round, first + turn) : copy.words - 1;
-        at[turn] = {copy.src, copy.dst, divide(index, copy.run_words), copy.src == BLANK};
-        walk_axes(base, copy.axes, copy.axis_count, index, at[turn].src, at[turn].dst);
-        src_rows[turn] = dst_rows[turn] = index;
-    }
+INLINE Position locate(const u8* base, const Copy& copy, u32 tile, u64 index) {
+    Position at = {copy.src, copy.dst, divide(index, copy.run_words), copy.src == BLANK};
+    walk_axes(base, copy.axes, copy.axis_count, index, at.src, at.dst);
+    u64 src_row = index, dst_row = index;
     if (copy.rows_kind == INDEX) {
-#pragma unroll
-        for (u32 turn = 0; turn < count; turn++) src_rows[turn] = load<u64>(base, copy.rows, dst_rows[turn]);
+        src_row = load<u64>(base, copy.rows, index);
     } else if (copy.rows_kind == SPANS) {
-        u32 low = load<u32>(base, copy.span_hints, round);
-        const u32 last = load<u32>(base, copy.span_hints, round + 1);
-#pragma unroll
-        for (u32 turn = 0; turn < count; turn++) {
-            const u64 step = dst_rows[turn];
-            for (u32 high = last; low < high;) {
-                const u32 middle = high - (high - low) / 2;
-                if (load<u64>(base, copy.rows + middle * sizeof(Span)) <= step) low = middle; else high = middle - 1;
-            }
-            const Span span = load<Span>(base, copy.rows, low);
-            dst_rows[turn] = span.dst_row + (step - span.first_step);
-            src_rows[turn] = span.src_row + (step - span.first_step) * span.src_step;
+        u32 low = load<u32>(base, copy.span_hints, tile), high = load<u32>(base, copy.span_hints, tile + 1);
+        while (low < high) {
+            const u32 middle = high - (high - low) / 2;
+            if (load<u64>(base, copy.rows + middle * sizeof(Span)) <= index) low = middle; else high = middle - 1;
         }
+        const Span span = load<Span>(base, copy.rows, low);
+        dst_row = span.dst_row + (index - span.first_step);
+        src_row = span.src_row + (index - span.first_step) * span.src_step;
     }
-#pragma unroll
-    for (u32 turn = 0; turn < count; turn++) {
-        at[turn].blank |= src_rows[turn] == BLANK;
-        at[turn].src += src_rows[turn] * copy.src_row_stride;
-        at[turn].dst += dst_rows[turn] * copy.dst_row_stride;
-    }
+    at.blank |= src_row == BLANK;
+    at.src += src_row * copy.src_row_stride;
+    at.dst += dst_row * copy.dst_row_stride;
+    return at;
 }
 
 template <typename Word> INLINE Word fill_word(const Copy& copy, u64 byte) {
@@ -156,33 +122,24 @@ template <> __device__ __forceinline__ u128 fill_word<u128>(const Copy& copy, u6
     return {{u32(copy.fill[0]), u32(copy.fill[0] >> 32), u32(copy.fill[1]), u32(copy.fill[1] >> 32)}};
 }
 
-// For moves whose every address is a multiple of the word.
-template <typename Word> INLINE void copy_words(u8* base, const Copy& copy, u32 round) {
-    Position at[IN_FLIGHT];
-    Word words[IN_FLIGHT];
-    locate(base, copy, round, 0, at);
-#pragma unroll
-    for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
-        const u64 byte = at[turn].word * sizeof(Word);
-        words[turn] = fill_word<Word>(copy, byte);
-        if (!at[turn].blank) words[turn] = load_once<Word>(base, at[turn].src + byte);
-    }
-#pragma unroll
-    for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
-        if (word_index(round, turn) < copy.words) store(base, at[turn].dst + at[turn].word * sizeof(Word), words[turn]);
-    }
-}
+INLINE u64 word_index(u32 tile, u32 turn) { return (u64(tile) * IN_FLIGHT + turn) * THREADS + threadIdx.x; }
 
-// For one unbroken stretch of whole 16-byte words, which needs no arithmetic.
-INLINE void copy_stretch(u8* base, const Copy& copy, u32 round) {
-    u128 words[IN_FLIGHT];
+// For moves whose every address is a multiple of the word.
+template <typename Word> INLINE void copy_words(u8* base, const Copy& copy, u32 tile) {
+    Word words[IN_FLIGHT];
+    u64 places[IN_FLIGHT];
 #pragma unroll
     for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
-        if (word_index(round, turn) < copy.words) words[turn] = load_once<u128>(base, copy.src + 16 * word_index(round, turn));
+        if (word_index(tile, turn) >= copy.words) break;
+        const Position at = locate(base, copy, tile, word_index(tile, turn));
+        const u64 byte = at.word * sizeof(Word);
+        places[turn] = at.dst + byte;
+        words[turn] = at.blank ? fill_word<Word>(copy, byte) : load<Word>(base, at.src + byte);
     }
 #pragma unroll
     for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
-        if (word_index(round, turn) < copy.words) store(base, copy.dst + 16 * word_index(round, turn), words[turn]);
+        if (word_index(tile, turn) >= copy.words) break;
+        store(base, places[turn], words[turn]);
     }
 }
 
@@ -220,19 +177,18 @@ INLINE void store_some(u8* base, u64 place, u128 word, u32 mask) {
 // For long runs at odd addresses, with a fill of zero. Each thread owns one aligned 16-byte word
 // of the destination, and builds it from the aligned source words that hold its bytes. Those stay
 // within the input's slot, since slots are padded to 16 bytes.
-INLINE void copy_shifted(u8* base, const Copy& copy, u32 round) {
+INLINE void copy_shifted(u8* base, const Copy& copy, u32 tile) {
 #pragma unroll 1
     for (u32 first = 0; first < IN_FLIGHT; first += 2) {
         u128 low[2] = {}, high[2] = {};
         u64 places[2] = {};
         u32 shifts[2] = {}, masks[2] = {};
-        Position positions[2];
-        locate(base, copy, round, first, positions);
 #pragma unroll
         for (u32 turn = 0; turn < 2; turn++) {
-            const Position& at = positions[turn];
+            if (word_index(tile, first + turn) >= copy.words) break;
+            const Position at = locate(base, copy, tile, word_index(tile, first + turn));
             const u64 place = (at.dst & ~15ull) + at.word * 16, run_end = at.dst + copy.run_bytes;
-            if (place >= run_end || word_index(round, first + turn) >= copy.words) continue;
+            if (place >= run_end) continue;
             const u32 begin = at.word == 0 ? at.dst & 15 : 0, end = run_end - place < 16 ? run_end - place : 16;
             const u64 src = at.src + (place - at.dst);
             places[turn] = place;
@@ -253,9 +209,9 @@ INLINE void copy_shifted(u8* base, const Copy& copy, u32 round) {
 // One block's rows of one band. Shared memory holds them packed, in the wide rows' order.
 struct Tile { u8* base; u8* shared; Band band; u64 wide_stride, lane_offset, first_row; u32 rows; };
 
-// Permutes the 16-byte words of each 128 bytes, so that a lane's rows spread over the banks.
+// Permutes the 16-byte words of each 128 bytes, so that a column spreads over all the banks.
 template <typename T> INLINE T& staged(const Tile& tile, u32 position) {
-    const u32 mixed = position ^ (position >> tile.band.bank_shift & 0x70);
+    const u32 mixed = position ^ ((position >> 7 ^ position >> 10 ^ position >> 13) & 7) << 4;
     CHECK_SHARED(tile.shared + mixed, sizeof(T), tile.shared);
     return *reinterpret_cast<T*>(tile.shared + mixed);
 }
@@ -273,7 +229,7 @@ template <typename Word, bool joining> INLINE void move_wide_words(const Tile& t
 #pragma unroll
         for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
             const u32 position = first + turn * stride;
-            if (position < whole) words[turn] = joining ? staged<Word>(tile, position) : load_once<Word>(tile.base, place(position));
+            if (position < whole) words[turn] = joining ? staged<Word>(tile, position) : load<Word>(tile.base, place(position));
         }
 #pragma unroll
         for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
@@ -343,7 +299,7 @@ template <typename Granule, bool joining> INLINE void move_lane_granules(const T
         for (u32 turn = 0; turn < IN_FLIGHT; turn++) stretches[turn] = stretch_at<Granule>(tile, first + turn * stride);
 #pragma unroll
         for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
-            if (joining && stretches[turn].is_word()) words[turn].word = load_once<u128>(tile.base, stretches[turn].place);
+            if (joining && stretches[turn].is_word()) words[turn].word = load<u128>(tile.base, stretches[turn].place);
         }
 #pragma unroll
         for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
@@ -391,7 +347,7 @@ INLINE void run_weave(u8* base, u8* shared, const Weave& weave, bool joining, u6
 
 // ---- The kernel ------------------------------------------------------------------------------
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) run_tasks(u8* base, u64 tasks, u32 task_count) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4) run_tasks(u8* base, u64 tasks, u32 task_count) {
     __shared__ u128 shared[WEAVE_TILE_BYTES / 16];
     u32 low = 0, high = task_count - 1;
     while (low < high) {
@@ -404,15 +360,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) run_tasks(u
         return run_weave(base, reinterpret_cast<u8*>(shared), load<Weave>(base, task.record), task.kind == JOIN, tile);
     }
     const Copy copy = load<Copy>(base, task.record);
-#pragma unroll 1
-    for (u32 round = tile * COPY_ROUNDS; round < (tile + 1) * COPY_ROUNDS; round++) {
-        if (u64(round) * IN_FLIGHT * THREADS >= copy.words) break;
-        if (task.kind == SHIFTED_COPY) copy_shifted(base, copy, round);
-        else if (task.kind == STRETCH) copy_stretch(base, copy, round);
-        else if (copy.word_bytes == 16) copy_words<u128>(base, copy, round);
-        else if (copy.word_bytes == 8) copy_words<u64>(base, copy, round);
-        else if (copy.word_bytes == 4) copy_words<u32>(base, copy, round);
-        else if (copy.word_bytes == 2) copy_words<u16>(base, copy, round);
-        else copy_words<u8>(base, copy, round);
+    if (task.kind == SHIFTED_COPY) return copy_shifted(base, copy, tile);
+    switch (copy.word_bytes) {
+        case 16: return copy_words<u128>(base, copy, tile);
+        case 8: return copy_words<u64>(base, copy, tile);
+        case 4: return copy_words<u32>(base, copy, tile);
+        case 2: return copy_words<u16>(base, copy, tile);
+        default: return copy_words<u8>(base, copy, tile);
     }
 }

@@ -10,7 +10,6 @@ pub const WEAVE_TILE_BYTES: u64 = 32768;
 pub enum Kind {
     Copy,
     ShiftedCopy,
-    Stretch,
     Join,
     Split,
 }
@@ -82,7 +81,7 @@ pub struct Copy {
     pub word_bytes: u32,
     pub axis_count: u32,
     pub rows_kind: u32,
-    pub unused: [u32; 3],
+    pub unused: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -96,7 +95,6 @@ pub struct Weave {
     pub axes: u64,
     pub axis_count: u32,
     pub granule_bytes: u32,
-    pub unused: [u32; 2],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -110,7 +108,7 @@ pub struct Band {
     pub word_bytes: u32,
     pub tile_rows: u32,
     pub tile_rows_magic: u32,
-    pub bank_shift: u32,
+    pub unused: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

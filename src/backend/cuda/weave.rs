@@ -144,7 +144,6 @@ fn add(out: &mut Records, grid: &Grid<'_>) {
         axes: out.axes(grid.outer),
         axis_count: grid.outer.len() as u32,
         granule_bytes: granule as u32,
-        unused: [0; 2],
     };
     out.task(
         if grid.direction == Direction::Join { Kind::Join } else { Kind::Split },
@@ -222,16 +221,6 @@ fn band(
         word_bytes: word as u32,
         tile_rows: tile_rows as u32,
         tile_rows_magic: small_magic(tile_rows),
-        bank_shift: bank_shift(lanes, width),
-    }
-}
-
-/// Which bits of a position in shared memory permute its banks: the lowest three that differ
-/// between neighbouring threads of the narrowest lane. None do if those are spread already.
-fn bank_shift(lanes: &[Lane], band_bytes: u64) -> u32 {
-    let narrowest = lanes.iter().map(|lane| lane.width).min().unwrap_or(16);
-    match (band_bytes * (16 / narrowest).max(1)).trailing_zeros() {
-        0..=4 => 31,
-        zeros => zeros.max(7) - 4,
+        unused: 0,
     }
 }
