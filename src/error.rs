@@ -24,6 +24,9 @@ pub enum Reason {
     Unsupported,
     DeviceFault,
     Cancelled,
+    DeadlineExceeded,
+    Stalled,
+    Unauthenticated,
     Internal,
 }
 
@@ -33,11 +36,13 @@ pub enum Code {
     Ok = 0,
     Cancelled = 1,
     InvalidArgument = 3,
+    DeadlineExceeded = 4,
     NotFound = 5,
     ResourceExhausted = 8,
     FailedPrecondition = 9,
     Internal = 13,
     Unavailable = 14,
+    Unauthenticated = 16,
 }
 
 impl Reason {
@@ -55,7 +60,10 @@ impl Reason {
             Self::NotFound => "NOT_FOUND",
             Self::Unsupported => "UNSUPPORTED",
             Self::DeviceFault => "DEVICE_FAULT",
+            Self::Stalled => "STALLED",
             Self::Cancelled => "CANCELLED",
+            Self::DeadlineExceeded => "DEADLINE_EXCEEDED",
+            Self::Unauthenticated => "UNAUTHENTICATED",
             Self::Internal => "INTERNAL",
         }
     }
@@ -74,6 +82,8 @@ impl Reason {
             Self::NotFound => Code::NotFound,
             Self::Unsupported => Code::FailedPrecondition,
             Self::Cancelled => Code::Cancelled,
+            Self::DeadlineExceeded | Self::Stalled => Code::DeadlineExceeded,
+            Self::Unauthenticated => Code::Unauthenticated,
             Self::Internal => Code::Internal,
         }
     }
@@ -87,6 +97,8 @@ impl Code {
         match self {
             Self::Ok => "OK",
             Self::Cancelled => "CANCELLED",
+            Self::DeadlineExceeded => "DEADLINE_EXCEEDED",
+            Self::Unauthenticated => "UNAUTHENTICATED",
             Self::InvalidArgument => "INVALID_ARGUMENT",
             Self::NotFound => "NOT_FOUND",
             Self::ResourceExhausted => "RESOURCE_EXHAUSTED",

@@ -17,6 +17,10 @@ mod scheduler;
 mod selftest;
 mod server;
 mod tensor;
+mod text;
+
+#[cfg(fuzzing)]
+pub use server::fuzz;
 
 /// Runs the command line in this process's arguments.
 pub fn run() -> std::process::ExitCode {

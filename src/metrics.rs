@@ -23,6 +23,10 @@ const CACHE_EVICTIONS: &str = "tensorsplice_primitive_cache_evictions_total";
 const CACHE_ENTRIES: &str = "tensorsplice_primitive_cache_entries";
 const MEMORY_RESERVED: &str = "tensorsplice_memory_reserved_bytes";
 const MEMORY_BUDGET: &str = "tensorsplice_memory_budget_bytes";
+const WINDOW_BYTES: &str = "tensorsplice_window_bytes";
+const CONNECTIONS: &str = "tensorsplice_connections";
+const REFUSED_CONNECTIONS: &str = "tensorsplice_refused_connections_total";
+const STALLS: &str = "tensorsplice_stalls_total";
 const BUILD_INFO: &str = "tensorsplice_build_info";
 
 /// Installs the Prometheus recorder. Handles made before this record nothing.
@@ -47,15 +51,58 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
     describe_gauge!(CACHE_ENTRIES, "Primitives in the cache.");
     describe_gauge!(MEMORY_RESERVED, "Bytes reserved by requests and results in flight.");
     describe_gauge!(MEMORY_BUDGET, "The most bytes that may be reserved.");
+    describe_gauge!(
+        WINDOW_BYTES,
+        "Bytes outside the budget for busy connections and waiting streams."
+    );
+    describe_gauge!(CONNECTIONS, "Open gRPC connections.");
+    describe_counter!(
+        REFUSED_CONNECTIONS,
+        "Connections that came past the bound or during a drain."
+    );
+    describe_counter!(STALLS, "Calls and connections ended because the caller stalled.");
+    // At zero from the start, so that the first increase shows in a rate.
+    counter!(REFUSED_CONNECTIONS).increment(0);
+    [Side::Sender, Side::Reader].into_iter().for_each(|side| side.stalls().increment(0));
     describe_gauge!(BUILD_INFO, "Always 1; the label gives the version.");
     gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION")).set(1.0);
     Ok(handle)
 }
 
-/// Publishes the budget's state. Called on each scrape, which keeps it off the request path.
-pub fn set_memory(reserved_bytes: u64, budget_bytes: u64) {
-    gauge!(MEMORY_RESERVED).set(reserved_bytes as f64);
-    gauge!(MEMORY_BUDGET).set(budget_bytes as f64);
+/// What is read on each scrape, which keeps it off the request path.
+pub struct Levels {
+    pub reserved_bytes: u64,
+    pub budget_bytes: u64,
+    pub window_bytes: u64,
+    pub connections: u64,
+}
+
+pub fn set_levels(levels: &Levels) {
+    gauge!(MEMORY_RESERVED).set(levels.reserved_bytes as f64);
+    gauge!(MEMORY_BUDGET).set(levels.budget_bytes as f64);
+    gauge!(WINDOW_BYTES).set(levels.window_bytes as f64);
+    gauge!(CONNECTIONS).set(levels.connections as f64);
+}
+
+/// The part that a stalled caller had to play.
+#[derive(Clone, Copy)]
+pub enum Side {
+    Sender,
+    Reader,
+}
+
+impl Side {
+    fn stalls(self) -> Counter {
+        counter!(STALLS, "side" => match self { Self::Sender => "sender", Self::Reader => "reader" })
+    }
+}
+
+pub fn record_stall(side: Side) {
+    side.stalls().increment(1);
+}
+
+pub fn record_refused_connection() {
+    counter!(REFUSED_CONNECTIONS).increment(1);
 }
 
 /// The `op` label: a closed set, so that no caller can invent a series.

@@ -1,6 +1,6 @@
 //! Kinds of value that several commands' flags take.
 
-use std::{num::NonZero, thread};
+use std::{num::NonZero, thread, time::Duration};
 
 use bytesize::ByteSize;
 use clap::{ValueEnum, builder::RangedU64ValueParser};
@@ -8,6 +8,8 @@ use clap::{ValueEnum, builder::RangedU64ValueParser};
 use crate::engine::DeviceKind;
 
 const MAX_THREADS: u64 = 1024;
+/// Short enough that adding it to the clock cannot overflow.
+const MAX_TIME: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Device {
@@ -33,6 +35,19 @@ pub fn size(text: &str) -> Result<u64, String> {
         Ok(_) => Err("expected a size from 1 byte to 64TiB".to_owned()),
         Err(_) => Err("expected a size such as 64MiB".to_owned()),
     }
+}
+
+/// A time such as `20s` or `1m 30s`.
+pub fn time(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        Ok(time) if time <= MAX_TIME => Ok(time),
+        Ok(_) => Err("expected ten years at most".to_owned()),
+        Err(_) => Err("expected a time such as 20s".to_owned()),
+    }
+}
+
+pub fn positive_time(text: &str) -> Result<Duration, String> {
+    Some(time(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "expected more than 0".into())
 }
 
 pub fn thread_count() -> RangedU64ValueParser<usize> {

@@ -6,7 +6,7 @@ mod tools;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{Parser, error::ErrorKind};
 
 /// Concatenates, splits and gathers tensors over gRPC, on the CPU or on NVIDIA GPUs.
 #[derive(Parser)]
@@ -21,7 +21,11 @@ enum Command {
 }
 
 pub fn run() -> ExitCode {
-    let outcome = match Command::parse() {
+    let command = match Command::try_parse() {
+        Ok(command) => command,
+        Err(error) => return explain(&error),
+    };
+    let outcome = match command {
         Command::Serve(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Selftest(command) => command.run(),
@@ -33,4 +37,19 @@ pub fn run() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// Prints the help that was asked for, or a mistake in the flags as one line.
+fn explain(error: &clap::Error) -> ExitCode {
+    if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        error.exit();
+    }
+    let text = error.render().to_string();
+    let is_about_the_mistake =
+        |part: &&str| !part.starts_with("Usage:") && !part.starts_with("For more");
+    let on_one_line = |part: &str| part.split_whitespace().collect::<Vec<_>>().join(" ");
+    let parts: Vec<String> =
+        text.split("\n\n").filter(is_about_the_mistake).map(on_one_line).collect();
+    eprintln!("{}", parts.join("; "));
+    ExitCode::from(2)
 }

@@ -2,18 +2,24 @@
 
 use std::{
     io::{self, IsTerminal},
+    path::PathBuf,
     time::Duration,
 };
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+use tracing::Level;
+use tracing_subscriber::{
+    EnvFilter,
+    filter::{LevelFilter, filter_fn},
+    prelude::*,
+};
 
 use super::flags::{self, Device};
 use crate::{
     engine,
     memory::system,
-    server::{self, Address},
+    server::{self, Address, TlsFiles},
 };
 
 const DEFAULT_BUDGET_BYTES: u64 = 1 << 30;
@@ -64,9 +70,37 @@ pub struct Serve {
     #[arg(long, env = "TENSORSPLICE_CACHE_ENTRIES", value_name = "N", default_value_t = 1024)]
     cache_entries: u32,
 
+    /// gRPC connections. A few more are let in briefly, and answered on health alone.
+    #[arg(long, env = "TENSORSPLICE_MAX_CONNECTIONS", value_name = "N", value_parser = count(), default_value_t = 1024)]
+    max_connections: u32,
+
+    /// Calls open at once, on all connections together.
+    #[arg(long, env = "TENSORSPLICE_MAX_CALLS", value_name = "N", value_parser = count(), default_value_t = 8192)]
+    max_calls: u32,
+
+    /// How long a caller may stall in a handshake, in sending a request or in reading a reply.
+    #[arg(long, env = "TENSORSPLICE_STALL_TIMEOUT", value_name = "TIME", value_parser = flags::positive_time, default_value = "15s")]
+    stall_timeout: Duration,
+
     /// How long calls in flight get to finish after SIGTERM or SIGINT.
-    #[arg(long, env = "TENSORSPLICE_DRAIN_TIMEOUT", value_name = "TIME", value_parser = humantime::parse_duration, default_value = "20s")]
+    #[arg(long, env = "TENSORSPLICE_DRAIN_TIMEOUT", value_name = "TIME", value_parser = flags::time, default_value = "20s")]
     drain_timeout: Duration,
+
+    /// Serve TLS with this PEM certificate chain.
+    #[arg(long, env = "TENSORSPLICE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+
+    /// The certificate's PEM private key.
+    #[arg(long, env = "TENSORSPLICE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+
+    /// Need a client certificate that one of these PEM authorities signed, for all but health.
+    #[arg(long, env = "TENSORSPLICE_TLS_CLIENT_CA", value_name = "FILE", requires = "tls_cert")]
+    tls_client_ca: Option<PathBuf>,
+
+    /// Need one of this file's bearer tokens, one a line, for all but health.
+    #[arg(long, env = "TENSORSPLICE_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
 
     /// Logs go to standard error, filtered by RUST_LOG.
     #[arg(long, env = "TENSORSPLICE_LOG_FORMAT", value_enum, default_value = "text")]
@@ -77,6 +111,10 @@ pub struct Serve {
 enum LogFormat {
     Text,
     Json,
+}
+
+fn count() -> clap::builder::RangedI64ValueParser<u32> {
+    clap::value_parser!(u32).range(1..=1_000_000)
 }
 
 fn message_size(text: &str) -> Result<usize, String> {
@@ -104,7 +142,16 @@ impl Serve {
             listen: self.listen,
             metrics_listen: self.metrics_listen,
             max_message_bytes: self.max_message_size,
+            max_connections: self.max_connections,
+            max_calls: self.max_calls,
+            stall_timeout: self.stall_timeout,
             drain_timeout: self.drain_timeout,
+            tls: (self.tls_cert.zip(self.tls_key)).map(|(cert, key)| TlsFiles {
+                cert,
+                key,
+                client_ca: self.tls_client_ca,
+            }),
+            token_file: self.token_file,
         };
         server::serve(&config, engine)
     }
@@ -113,9 +160,15 @@ impl Serve {
 fn start_logging(format: LogFormat) {
     let filter =
         EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
-    match format {
-        LogFormat::Text => logs.with_target(false).with_ansi(io::stderr().is_terminal()).init(),
-        LogFormat::Json => logs.json().flatten_event(true).init(),
-    }
+    // Below INFO, libraries log what callers send, which may be tokens or tensors.
+    let discreet = filter_fn(|event| {
+        *event.level() <= Level::INFO || event.target().starts_with(env!("CARGO_CRATE_NAME"))
+    });
+    // A log that cannot be written is no reason to stop serving.
+    let logs = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    let logs = match format {
+        LogFormat::Text => logs.with_target(false).with_ansi(io::stderr().is_terminal()).boxed(),
+        LogFormat::Json => logs.json().flatten_event(true).boxed(),
+    };
+    tracing_subscriber::registry().with(filter).with(discreet).with(logs).init();
 }

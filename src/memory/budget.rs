@@ -70,14 +70,15 @@ impl Reservation {
         let more = bytes - self.bytes();
         let ticket = self.budget.ledger.lock().wait(&self.holding, more);
         let ticket = ticket.ok_or_else(|| self.overloaded(bytes))?;
-        let waiting = Waiting { budget: &self.budget, ticket, more };
-        poll_fn(|cx| match self.budget.ledger.lock().collect(ticket, cx.waker()) {
-            true => Poll::Ready(()),
-            false => Poll::Pending,
+        let waiting = Waiting { budget: &self.budget, ticket };
+        poll_fn(|cx| {
+            match self.budget.ledger.lock().collect(ticket, &mut self.holding, cx.waker()) {
+                true => Poll::Ready(()),
+                false => Poll::Pending,
+            }
         })
         .await;
         mem::forget(waiting);
-        self.holding.bytes += more;
         Ok(())
     }
 
@@ -113,12 +114,11 @@ impl Drop for Reservation {
 struct Waiting<'a> {
     budget: &'a Budget,
     ticket: Ticket,
-    more: u64,
 }
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
-        self.budget.ledger.lock().cancel(self.ticket, self.more);
+        self.budget.ledger.lock().cancel(self.ticket);
     }
 }
 

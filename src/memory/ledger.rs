@@ -6,7 +6,9 @@
 //! 1. A holder may wait only if its total fits beside what all waiting holders hold. So the latest
 //!    of them is served, at worst, once everyone who is not waiting has finished.
 //! 2. Waiting holders go first. Newcomers wait behind them, in order.
-//! 3. A newcomer may pass the waiters only with bytes that the next of them will not need.
+//! 3. Others may pass the waiters only with bytes that no waiting holder, nor the first newcomer,
+//!    will need. What a holder is served ahead of other waiters counts as having passed them, so a
+//!    flow of requests that enter small and then swell dries up before it can starve anyone.
 
 use std::{collections::VecDeque, task::Waker};
 
@@ -35,8 +37,8 @@ pub struct Ledger {
     parked: u64,
     /// Holders, latest first, and then newcomers, earliest first.
     waiters: VecDeque<Waiter>,
-    /// Tickets that have been served but not yet collected.
-    served: Vec<Ticket>,
+    /// What has been served but not yet collected.
+    served: Vec<(Ticket, Holding)>,
     next_ticket: Ticket,
 }
 
@@ -62,8 +64,10 @@ impl Ledger {
         if more > self.limit - self.reserved {
             return false;
         }
-        if let Some(next) = self.waiters.front() {
-            if self.passed + more + self.parked + next.more > self.limit {
+        let holders = self.waiters.iter().take_while(|waiter| waiter.held > 0).count();
+        if let Some(needed) = self.waiters.iter().take(holders + 1).map(|waiter| waiter.more).max()
+        {
+            if self.passed + more + self.parked + needed > self.limit {
                 return false;
             }
             self.passed += more;
@@ -93,10 +97,12 @@ impl Ledger {
         Some(self.next_ticket)
     }
 
-    /// Whether the ticket has been served; if so, its bytes are now the caller's to give back.
-    pub fn collect(&mut self, ticket: Ticket, waker: &Waker) -> bool {
-        if let Some(at) = self.served.iter().position(|&each| each == ticket) {
-            self.served.swap_remove(at);
+    /// Whether the ticket has been served; if so, its bytes are added to the holding.
+    pub fn collect(&mut self, ticket: Ticket, holding: &mut Holding, waker: &Waker) -> bool {
+        if let Some(at) = self.served.iter().position(|each| each.0 == ticket) {
+            let (_, served) = self.served.swap_remove(at);
+            holding.bytes += served.bytes;
+            holding.passed += served.passed;
             return true;
         }
         if let Some(waiter) = self.waiters.iter_mut().find(|each| each.ticket == ticket) {
@@ -105,10 +111,12 @@ impl Ledger {
         false
     }
 
-    /// Withdraws a ticket for `more` bytes that has not been collected.
-    pub fn cancel(&mut self, ticket: Ticket, more: u64) {
-        if self.collect(ticket, Waker::noop()) {
-            self.reserved -= more;
+    /// Withdraws a ticket that has not been collected.
+    pub fn cancel(&mut self, ticket: Ticket) {
+        let mut served = Holding::default();
+        if self.collect(ticket, &mut served, Waker::noop()) {
+            self.reserved -= served.bytes;
+            self.passed -= served.passed;
         } else if let Some(at) = self.waiters.iter().position(|each| each.ticket == ticket) {
             self.parked -= self.waiters[at].held;
             self.waiters.remove(at);
@@ -131,7 +139,9 @@ impl Ledger {
         {
             self.reserved += next.more;
             self.parked -= next.held;
-            self.served.push(next.ticket);
+            let passed = if next.held > 0 && !self.waiters.is_empty() { next.more } else { 0 };
+            self.passed += passed;
+            self.served.push((next.ticket, Holding { bytes: next.more, passed }));
             if let Some(waker) = next.waker {
                 waker.wake();
             }
@@ -149,15 +159,29 @@ mod tests {
         holding
     }
 
+    fn is_served(ledger: &mut Ledger, ticket: Ticket) -> bool {
+        ledger.collect(ticket, &mut Holding::default(), Waker::noop())
+    }
+
+    #[test]
+    fn a_request_that_passes_and_then_swells_keeps_the_next_from_passing() {
+        let mut ledger = Ledger::new(100);
+        let _old = holding(&mut ledger, 20);
+        ledger.wait(&Holding::default(), 90).unwrap();
+        let small = holding(&mut ledger, 1);
+        let ticket = ledger.wait(&small, 30).unwrap();
+        assert!(is_served(&mut ledger, ticket) && !ledger.try_grow(&mut Holding::default(), 1));
+    }
+
     #[test]
     fn two_holders_never_wait_for_each_other() {
         let mut ledger = Ledger::new(100);
         let (first, mut second) = (holding(&mut ledger, 40), holding(&mut ledger, 40));
         let ticket = ledger.wait(&first, 30).unwrap();
         assert_eq!(ledger.wait(&second, 30), None);
-        assert!(!ledger.collect(ticket, Waker::noop()));
+        assert!(!is_served(&mut ledger, ticket));
         ledger.shrink(&mut second, 40);
-        assert!(ledger.collect(ticket, Waker::noop()));
+        assert!(is_served(&mut ledger, ticket));
         assert_eq!(ledger.reserved(), 70);
     }
 
@@ -169,7 +193,7 @@ mod tests {
         let _small = holding(&mut ledger, 10);
         assert!(!ledger.try_grow(&mut Holding::default(), 1));
         ledger.shrink(&mut old, 50);
-        assert!(ledger.collect(ticket, Waker::noop()));
+        assert!(is_served(&mut ledger, ticket));
     }
 
     #[test]
@@ -177,10 +201,10 @@ mod tests {
         let mut ledger = Ledger::new(100);
         let mut old = holding(&mut ledger, 100);
         let tickets = [80, 70, 60].map(|bytes| ledger.wait(&Holding::default(), bytes).unwrap());
-        ledger.cancel(tickets[1], 70);
+        ledger.cancel(tickets[1]);
         ledger.shrink(&mut old, 100);
-        ledger.cancel(tickets[0], 80);
-        assert!(ledger.collect(tickets[2], Waker::noop()));
+        ledger.cancel(tickets[0]);
+        assert!(is_served(&mut ledger, tickets[2]));
         assert_eq!(ledger.reserved(), 60);
     }
 }

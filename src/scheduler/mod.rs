@@ -3,6 +3,8 @@
 
 mod job;
 mod queue;
+#[cfg(test)]
+mod simulation;
 mod workers;
 
 pub use job::{Done, Job, Owner, run_batch};

@@ -3,81 +3,79 @@
 
 use std::{io, rc::Rc, sync::Arc, thread};
 
-use tokio::{runtime, sync::mpsc};
-use tokio_util::{
-    sync::CancellationToken,
-    task::{TaskTracker, task_tracker::TaskTrackerToken},
-};
+use tokio::{runtime, sync::mpsc, task};
+use tokio_util::task::TaskTracker;
+use tower::service_fn;
 
 use super::{
-    native::Local,
-    router::{Router, Standard},
-    transport::{Socket, serve_connection},
+    door::Pass,
+    layers::Layers,
+    local::Local,
+    router,
+    standard::Standard,
+    transport::{Accepted, Settings, serve_connection},
 };
 use crate::engine::Engine;
 
-pub struct IoThreads {
-    threads: Vec<Thread>,
+/// What each thread gets a copy of.
+#[derive(Clone)]
+pub struct Shared {
+    pub engine: Arc<Engine>,
+    pub standard: Standard,
+    pub layers: Layers,
+    pub settings: Arc<Settings>,
 }
 
+pub struct IoThreads(Vec<Thread>);
+
 struct Thread {
-    /// Bounded by the descriptors that the process may open.
-    sockets: mpsc::UnboundedSender<(Socket, TaskTrackerToken)>,
+    /// Bounded by the passes that the door gives out.
+    arrivals: mpsc::UnboundedSender<Arrival>,
     connections: TaskTracker,
 }
 
+type Arrival = (Accepted, Pass, tokio_util::task::task_tracker::TaskTrackerToken);
+
 impl IoThreads {
-    pub fn start(
-        count: usize,
-        engine: &Arc<Engine>,
-        standard: &Standard,
-        max_message_bytes: usize,
-        draining: &CancellationToken,
-    ) -> io::Result<Self> {
+    pub fn start(count: usize, shared: &Shared) -> io::Result<Self> {
         let start = |number: usize| {
-            let (sockets, mut accepted) = mpsc::unbounded_channel();
-            let (engine, standard, draining) =
-                (Arc::clone(engine), standard.clone(), draining.child_token());
+            let ((arrivals, receiver), shared) = (mpsc::unbounded_channel(), shared.clone());
             // The one blocking thread binds the requests that have large row tables.
             let runtime = runtime::Builder::new_current_thread()
                 .max_blocking_threads(1)
                 .enable_all()
                 .build()?;
-            thread::Builder::new().name(format!("io-{number}")).spawn(move || {
-                tokio::task::LocalSet::new().block_on(&runtime, async {
-                    let router = Router {
-                        local: Local::start(engine, max_message_bytes, draining),
-                        standard: Rc::new(standard),
-                    };
-                    while let Some((socket, token)) = accepted.recv().await {
-                        tokio::task::spawn_local(serve(socket, router.clone(), token));
-                    }
-                });
-            })?;
-            Ok(Thread { sockets, connections: TaskTracker::new() })
+            thread::Builder::new()
+                .name(format!("io-{number}"))
+                .spawn(move || task::LocalSet::new().block_on(&runtime, serve(shared, receiver)))?;
+            Ok(Thread { arrivals, connections: TaskTracker::new() })
         };
-        Ok(Self { threads: (0..count).map(start).collect::<io::Result<_>>()? })
+        Ok(Self((0..count).map(start).collect::<io::Result<_>>()?))
     }
 
     /// Gives a new connection to the thread that has the fewest.
-    pub fn adopt(&self, socket: Socket) {
-        if let Some(thread) = self.threads.iter().min_by_key(|thread| thread.connections.len()) {
+    pub fn adopt(&self, accepted: Accepted, pass: Pass) {
+        if let Some(thread) = self.0.iter().min_by_key(|thread| thread.connections.len()) {
             // The threads outlive this handle, so the send cannot fail.
-            let _ = thread.sockets.send((socket, thread.connections.token()));
-        }
-    }
-
-    pub async fn all_closed(&self) {
-        for thread in &self.threads {
-            thread.connections.close();
-            thread.connections.wait().await;
+            let _ = thread.arrivals.send((accepted, pass, thread.connections.token()));
         }
     }
 }
 
-async fn serve(socket: Socket, router: Router, _counted: TaskTrackerToken) {
-    let draining = router.local.draining.clone();
-    if let Err(error) = serve_connection(socket, router, draining).await {
-        tracing::debug!(%error, "a connection failed");
+async fn serve(shared: Shared, mut arrivals: mpsc::UnboundedReceiver<Arrival>) {
+    let Shared { engine, standard, layers, settings } = shared;
+    let (local, standard) =
+        (Local::start(engine, layers.admission.max_message_bytes), Rc::new(standard));
+    let service = layers.around(service_fn(move |call| router::route(&local, &standard, call)));
+    while let Some((accepted, pass, counted)) = arrivals.recv().await {
+        let (peer, settings) = (accepted.peer.clone(), Arc::clone(&settings));
+        let served = serve_connection(accepted, settings, service.clone());
+        task::spawn_local(async move {
+            // Only the kind, since the text can quote what the peer sent.
+            if let Err(error) = served.await {
+                tracing::debug!(peer, cause = %error.kind(), "a connection failed");
+            }
+            drop((pass, counted));
+        });
     }
 }

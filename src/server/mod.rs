@@ -2,50 +2,64 @@
 //!
 //! The main thread accepts connections, serves metrics and does upkeep. Calls are on the I/O threads.
 
+mod door;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod io_threads;
+mod layers;
+mod local;
+mod method;
 mod native;
+mod record;
 mod router;
 mod scrape;
+mod standard;
 mod transport;
 mod wire;
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::{
     net::TcpListener,
-    signal::unix::{SignalKind, signal},
-    task::JoinSet,
+    signal::unix::{Signal, SignalKind, signal},
     time,
 };
 use tokio_util::sync::CancellationToken;
-use tonic_health::{ServingStatus, server::HealthReporter};
 use tracing::{info, warn};
-pub use transport::Address;
+pub use transport::{Address, TlsFiles};
 
 use self::{
-    io_threads::IoThreads,
-    router::{SERVICE_NAME, Standard},
-    transport::Listener,
+    door::Door,
+    io_threads::{IoThreads, Shared},
+    layers::{Admission, Auth, Gate, Layers, Slots, Tokens},
+    scrape::Pages,
+    standard::Standard,
+    transport::{Allowance, Listener, Settings},
 };
 use crate::{
     engine::{self, Engine},
     metrics,
 };
 
-/// Accepting fails when descriptors run out; trying again at once would only spin.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// Histogram samples pile up until they are sorted into buckets.
 const METRICS_UPKEEP: Duration = Duration::from_millis(250);
 /// A pooled buffer is freed after going unused for between one and two of these.
 const POOL_UPKEEP: Duration = Duration::from_secs(5);
+/// The part of the drain timeout that is kept for the process to exit in.
+const EXIT_TIME: Duration = Duration::from_millis(100);
 
 pub struct Config {
     pub listen: Vec<Address>,
     pub metrics_listen: String,
     pub max_message_bytes: usize,
+    pub max_connections: u32,
+    pub max_calls: u32,
+    pub stall_timeout: Duration,
     pub drain_timeout: Duration,
+    pub tls: Option<TlsFiles>,
+    pub token_file: Option<PathBuf>,
 }
 
 pub fn serve(config: &Config, engine: engine::Config) -> Result<()> {
@@ -56,62 +70,94 @@ pub fn serve(config: &Config, engine: engine::Config) -> Result<()> {
 }
 
 async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
-    let mut listeners = Vec::new();
-    for address in &config.listen {
-        listeners.push(
-            Listener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?,
-        );
-    }
-    let scrapes = TcpListener::bind(&config.metrics_listen)
-        .await
-        .with_context(|| format!("cannot serve metrics on {}", config.metrics_listen))?;
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // Whatever can fail comes before the first log line, so that a failure is the only line.
+    let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    let settings = Arc::new(Settings {
+        tls: config.tls.as_ref().map(TlsFiles::load).transpose()?,
+        stall_timeout: config.stall_timeout,
+        allowance: Allowance::beside(engine.memory_budget),
+    });
+    let auth = Arc::new(auth(config)?);
+    let (listeners, scrapes) = bind(config).await?;
     let recorder = metrics::install()?;
-
-    let (draining, device_lost) = (CancellationToken::new(), CancellationToken::new());
+    let device_lost = CancellationToken::new();
     let lost = device_lost.clone();
     engine.on_fault = Arc::new(move || lost.cancel());
-    let threads = engine.workers;
-    let engine = Arc::new(Engine::start(&engine)?);
-    let health = HealthReporter::new();
-    set_health(&health, ServingStatus::Serving).await;
-    let standard = Standard::new(health.clone())?;
-    let threads = Arc::new(IoThreads::start(
-        threads,
-        &engine,
-        &standard,
-        config.max_message_bytes,
-        &draining,
-    )?);
+    let (threads, engine) = (engine.workers, Arc::new(Engine::start(&engine)?));
+    let admission = Admission {
+        budget: Arc::clone(engine.budget()),
+        pool: Arc::clone(engine.pool()),
+        max_message_bytes: config.max_message_bytes,
+        stall_timeout: config.stall_timeout,
+    };
+    let slots = Slots::new(config.max_calls as usize);
+    let layers = Layers { gate: Gate::default(), auth, slots, admission };
+    let shared = Shared { engine, standard: Standard::new()?, layers, settings };
+    let threads = Arc::new(IoThreads::start(threads, &shared)?);
 
-    announce(&engine);
+    announce(&shared.engine);
+    let door = Door::new(config.max_connections);
+    shared.standard.report(true).await;
     info!(address = %scrapes.local_addr()?, "serving metrics");
-    tokio::spawn(scrape::serve(scrapes, recorder.clone(), Arc::clone(engine.budget())));
-    tokio::spawn(upkeep(recorder, engine));
-    let mut accepting = JoinSet::new();
+    let pages =
+        Pages { recorder: recorder.clone(), door: Arc::clone(&door), shared: shared.clone() };
+    tokio::spawn(scrape::serve(scrapes, pages));
+    tokio::spawn(upkeep(recorder, Arc::clone(&shared.engine)));
     for listener in listeners {
-        info!(address = %listener.address()?, "listening");
-        accepting.spawn(accept(listener, Arc::clone(&threads)));
+        let address = listener.address()?;
+        if listener.is_beyond_loopback() && config.tls.is_none() && config.token_file.is_none() {
+            warn!(%address, "anyone who can reach this address can call: set --tls-cert or --token-file");
+        }
+        info!(%address, tls = config.tls.is_some(), "listening");
+        tokio::spawn(Arc::clone(&door).accept(listener, Arc::clone(&threads)));
     }
-    let unhealthy = health.clone();
+    let standard = shared.standard.clone();
     tokio::spawn(async move {
         device_lost.cancelled().await;
-        set_health(&unhealthy, ServingStatus::NotServing).await;
+        standard.report(false).await;
     });
 
+    any_of(&mut signals).await;
+    info!("draining");
+    shared.standard.report(false).await;
+    shared.layers.gate.close();
+    tokio::select! {
+        () = door.drain() => info!("drained"),
+        () = time::sleep(config.drain_timeout.saturating_sub(EXIT_TIME)) => {
+            warn!("calls were still open at --drain-timeout");
+        }
+        () = any_of(&mut signals) => warn!("a second signal cut the drain short"),
+    }
+    Ok(())
+}
+
+async fn any_of([terminate, interrupt]: &mut [Signal; 2]) {
     tokio::select! {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
-    info!("draining");
-    set_health(&health, ServingStatus::NotServing).await;
-    accepting.shutdown().await;
-    draining.cancel();
-    if time::timeout(config.drain_timeout, threads.all_closed()).await.is_err() {
-        warn!("connections were still open at the drain timeout");
+}
+
+fn auth(config: &Config) -> Result<Auth> {
+    let load = |path: &PathBuf| {
+        Tokens::load(path).with_context(|| format!("--token-file {}", path.display()))
+    };
+    Ok(Auth {
+        tokens: config.token_file.as_ref().map(load).transpose()?,
+        needs_certificate: config.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some()),
+    })
+}
+
+async fn bind(config: &Config) -> Result<(Vec<Listener>, TcpListener)> {
+    let mut listeners = Vec::new();
+    for address in &config.listen {
+        let listener = Listener::bind(address).await;
+        listeners.push(listener.with_context(|| format!("cannot listen on {address}"))?);
     }
-    Ok(())
+    let scrapes = TcpListener::bind(&config.metrics_listen)
+        .await
+        .with_context(|| format!("cannot serve metrics on {}", config.metrics_listen))?;
+    Ok((listeners, scrapes))
 }
 
 fn announce(engine: &Engine) {
@@ -125,25 +171,6 @@ fn announce(engine: &Engine) {
     }
     if let Err(why) = engine.gpus() {
         info!("serving on the CPU only: {why}");
-    }
-}
-
-async fn set_health(health: &HealthReporter, status: ServingStatus) {
-    // The empty name stands for the whole server.
-    for name in ["", SERVICE_NAME] {
-        health.set_service_status(name, status).await;
-    }
-}
-
-async fn accept(listener: Listener, threads: Arc<IoThreads>) {
-    loop {
-        match listener.accept().await {
-            Ok(socket) => threads.adopt(socket),
-            Err(error) => {
-                warn!(%error, "cannot accept a connection");
-                time::sleep(ACCEPT_PAUSE).await;
-            }
-        }
     }
 }
 

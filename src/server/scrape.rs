@@ -1,4 +1,4 @@
-//! Serves `/metrics` over HTTP/1.
+//! Serves `/metrics` over HTTP/1, and `/healthz` for the probes that cannot speak gRPC or TLS.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -10,22 +10,32 @@ use hyper_util::rt::TokioIo;
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::{net::TcpListener, sync::Semaphore, time};
 
-use super::ACCEPT_PAUSE;
-use crate::{memory::Budget, metrics};
+use super::{
+    door::{ACCEPT_PAUSE, Door},
+    io_threads::Shared,
+};
+use crate::metrics::{self, Levels};
 
 const MAX_SCRAPES: usize = 32;
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub async fn serve(listener: TcpListener, recorder: PrometheusHandle, budget: Arc<Budget>) {
+pub struct Pages {
+    pub recorder: PrometheusHandle,
+    pub door: Arc<Door>,
+    pub shared: Shared,
+}
+
+pub async fn serve(listener: TcpListener, pages: Pages) {
+    let pages = Arc::new(pages);
     let room = Arc::new(Semaphore::new(MAX_SCRAPES));
     while let Ok(permit) = Arc::clone(&room).acquire_owned().await {
         let Ok((socket, _)) = listener.accept().await else {
             time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let (recorder, budget) = (recorder.clone(), Arc::clone(&budget));
-        let service = service_fn(move |request| {
-            std::future::ready(Ok::<_, Infallible>(page(&request, &recorder, &budget)))
+        let pages = Arc::clone(&pages);
+        let service = service_fn(move |request: Request<_>| {
+            std::future::ready(Ok::<_, Infallible>(pages.at(request.uri().path())))
         });
         let connection =
             http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
@@ -37,20 +47,29 @@ pub async fn serve(listener: TcpListener, recorder: PrometheusHandle, budget: Ar
     }
 }
 
-fn page<B>(
-    request: &Request<B>,
-    recorder: &PrometheusHandle,
-    budget: &Budget,
-) -> Response<Full<Bytes>> {
-    if request.uri().path() != "/metrics" {
-        let mut response = Response::new("the metrics are at /metrics\n".into());
-        *response.status_mut() = StatusCode::NOT_FOUND;
-        return response;
+impl Pages {
+    fn at(&self, path: &str) -> Response<Full<Bytes>> {
+        let (status, text) = match path {
+            "/metrics" => (StatusCode::OK, self.metrics()),
+            "/healthz" if self.shared.standard.is_serving() => (StatusCode::OK, "SERVING\n".into()),
+            "/healthz" => (StatusCode::SERVICE_UNAVAILABLE, "NOT_SERVING\n".into()),
+            _ => (StatusCode::NOT_FOUND, "the pages here are /metrics and /healthz\n".into()),
+        };
+        let mut response = Response::new(text.into());
+        *response.status_mut() = status;
+        let plain = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
+        response.headers_mut().insert(CONTENT_TYPE, plain);
+        response
     }
-    metrics::set_memory(budget.reserved(), budget.limit());
-    let mut response = Response::new(recorder.render().into());
-    response
-        .headers_mut()
-        .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
-    response
+
+    fn metrics(&self) -> String {
+        let budget = self.shared.engine.budget();
+        metrics::set_levels(&Levels {
+            reserved_bytes: budget.reserved(),
+            budget_bytes: budget.limit(),
+            window_bytes: self.shared.settings.allowance.used() as u64,
+            connections: self.door.connections() as u64,
+        });
+        self.recorder.render()
+    }
 }

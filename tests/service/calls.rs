@@ -72,6 +72,11 @@ pub fn columns(rows: usize, widths: &[usize]) -> (RunRequest, Vec<Tensor>) {
     (concat(1, inputs), vec![tensor(Dtype::Uint8, &[rows, widths.iter().sum()], joined)])
 }
 
+/// A tiny request with a result of this many bytes.
+pub fn amplified(bytes: usize) -> RunRequest {
+    request(Kind::RepeatRows(RepeatRows {}), vec![random(&[1, 64]), int64s(&[bytes as i64 / 64])])
+}
+
 /// Marks every input `chunked`, and returns their bytes.
 pub fn take_data(request: &mut RunRequest) -> Vec<Bytes> {
     let bytes = request.inputs.iter().map(data).collect();
@@ -106,6 +111,12 @@ impl Call {
 
     pub fn run(&self, id: u64, request: RunRequest) {
         self.send(id, Some(stream_request::Body::Run(request)));
+    }
+
+    /// For a stream that the server may already have ended.
+    pub fn try_run(&self, id: u64, request: RunRequest) {
+        let body = Some(stream_request::Body::Run(request));
+        let _ = self.sender.as_ref().unwrap().send(StreamRequest { id, body });
     }
 
     pub fn chunk(&self, id: u64, tensor: usize, data: &[u8]) {

@@ -3,24 +3,13 @@
 use bytes::Bytes;
 use prost::Message;
 use tonic::{Code, Status};
-use tonic_types::StatusExt;
 
 use crate::{
     calls::*,
     proto::{op::Kind, run_request::Work, tensor::Payload, *},
+    raw::assert_refusal,
     server::Server,
 };
-
-#[track_caller]
-fn assert_refusal(status: &Status, code: Code, reason: &str, words: &str) {
-    let info = status.get_details_error_info().unwrap();
-    assert_eq!(
-        (status.code(), &info.domain[..], &info.reason[..]),
-        (code, "tensorsplice", reason),
-        "{status}"
-    );
-    assert!(status.message().contains(words) && status.message().len() <= 768, "{status}");
-}
 
 fn changed(change: impl FnOnce(&mut RunRequest)) -> RunRequest {
     let mut request = columns(2, &[3, 4]).0;

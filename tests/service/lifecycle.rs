@@ -3,13 +3,12 @@
 use std::fs;
 
 use serde_json::Value;
-use tonic::Code;
 use tonic_health::pb::health_check_response::ServingStatus;
 
 use crate::{
     calls::*,
     proto::{DescribeRequest, Device},
-    server::{Client, FREE_PORTS, Server, binary, eventually, failure},
+    server::{Client, FREE_PORTS, Server, binary, failure},
 };
 
 #[tokio::test]
@@ -54,36 +53,6 @@ async fn a_unix_socket_replaces_an_abandoned_one_and_is_removed_on_exit() {
     );
     server.signal("TERM");
     assert!(server.exit_status().await.success() && !path.exists());
-}
-
-#[test]
-fn a_port_in_use_gives_one_plain_line() {
-    let server = Server::start(&[]);
-    let said = failure(binary().args(FREE_PORTS).args(["--listen", &server.address]));
-    assert!(
-        said.starts_with(&format!("error: cannot listen on {}", server.address))
-            && said.lines().count() == 1,
-        "{said}"
-    );
-}
-
-#[tokio::test]
-async fn sigterm_lets_an_upload_finish_and_ends_idle_streams() {
-    let mut server = Server::start(&["--drain-timeout", "10m"]);
-    let client = server.client().await;
-    let (mut busy, mut idle) = (Call::open(&client).await, Call::open(&client).await);
-    let _silent = std::net::TcpStream::connect(&server.address).unwrap();
-    let (mut request, expected) = columns(3, &[4]);
-    let inputs = take_data(&mut request);
-    busy.run(1, request);
-    server.reserved_reaches(|bytes| bytes > 0.0).await;
-    server.signal("TERM");
-    assert_eq!(idle.next().await.unwrap_err().code(), Code::Unavailable);
-    eventually("the port closed", async || std::net::TcpStream::connect(&server.address).is_err())
-        .await;
-    busy.upload(1, &inputs, 5);
-    assert_eq!(busy.outcome(1).await.unwrap().outputs, expected);
-    assert!(server.exit_status().await.success());
 }
 
 /// Runs `bench` on a file of workloads, saved as Windows would.

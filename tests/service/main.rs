@@ -7,7 +7,11 @@ mod conformance;
 mod cuda;
 mod errors;
 mod lifecycle;
+mod overload;
+mod raw;
+mod security;
 mod server;
+mod shutdown;
 mod stream;
 
 #[allow(dead_code, clippy::all)]

@@ -25,6 +25,7 @@ pub struct Server {
     metrics_address: String,
     /// The lines logged up to the first "listening".
     pub start_up: Vec<Value>,
+    later_lines: Option<thread::JoinHandle<String>>,
 }
 
 /// The binary, with no GPU in sight even on a machine that has one.
@@ -75,6 +76,7 @@ impl Server {
             address: String::new(),
             metrics_address: String::new(),
             start_up: Vec::new(),
+            later_lines: None,
         };
         while server.address.is_empty() {
             let line = lines.next().expect("the server ended before it listened");
@@ -86,7 +88,8 @@ impl Server {
             }
             server.start_up.push(line);
         }
-        thread::spawn(move || lines.for_each(|line| eprintln!("{line}")));
+        let shown = lines.inspect(|line| eprintln!("{line}"));
+        server.later_lines = Some(thread::spawn(move || shown.map(|line| line + "\n").collect()));
         server
     }
 
@@ -105,8 +108,14 @@ impl Server {
     }
 
     pub fn metrics(&self) -> String {
+        self.page("/metrics")
+    }
+
+    pub fn page(&self, path: &str) -> String {
         let mut socket = TcpStream::connect(&self.metrics_address).unwrap();
-        socket.write_all(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
+        socket
+            .write_all(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes())
+            .unwrap();
         let mut page = String::new();
         socket.read_to_string(&mut page).unwrap();
         page
@@ -114,36 +123,53 @@ impl Server {
 
     /// One series, named without its prefix.
     pub fn metric(&self, series: &str) -> f64 {
-        let (page, start) = (self.metrics(), format!("tensorsplice_{series} "));
-        let value = page.lines().find_map(|line| line.strip_prefix(&start));
-        value.unwrap_or_else(|| panic!("no {series} in\n{page}")).parse().unwrap()
+        self.try_metric(series).unwrap_or_else(|| panic!("no {series} in\n{}", self.metrics()))
+    }
+
+    fn try_metric(&self, series: &str) -> Option<f64> {
+        let start = format!("tensorsplice_{series} ");
+        self.metrics().lines().find_map(|line| line.strip_prefix(&start)?.parse().ok())
+    }
+
+    pub async fn reaches(&self, series: &str, holds: impl Fn(f64) -> bool) {
+        let what = format!("{series} was as expected");
+        eventually(&what, async || self.try_metric(series).is_some_and(&holds)).await;
     }
 
     pub async fn reserved_reaches(&self, holds: impl Fn(f64) -> bool) {
-        eventually("the reserved bytes were as expected", async || {
-            holds(self.metric("memory_reserved_bytes"))
-        })
-        .await;
+        self.reaches("memory_reserved_bytes", holds).await;
     }
 
     pub async fn all_memory_returns(&self) {
         self.reserved_reaches(|bytes| bytes == 0.0).await;
     }
 
-    /// `None` where there is no /proc to ask.
     pub fn resident_bytes(&self) -> Option<u64> {
+        self.status_bytes("VmRSS:")
+    }
+
+    pub fn peak_resident_bytes(&self) -> Option<u64> {
+        self.status_bytes("VmHWM:")
+    }
+
+    /// `None` where there is no /proc to ask.
+    fn status_bytes(&self, name: &str) -> Option<u64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).ok()?;
-        let kib = status
-            .lines()
-            .find_map(|line| line.strip_prefix("VmRSS:"))?
-            .trim()
-            .strip_suffix(" kB")?;
+        let kib =
+            status.lines().find_map(|line| line.strip_prefix(name))?.trim().strip_suffix(" kB")?;
         Some(kib.parse::<u64>().ok()? << 10)
     }
 
     pub fn signal(&self, name: &str) {
         let kill = format!("kill -{name} {}", self.child.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    /// Drains the server, and returns all that it logged.
+    pub async fn stop(&mut self) -> String {
+        self.signal("TERM");
+        assert!(self.exit_status().await.success());
+        format!("{:?}\n{}", self.start_up, self.later_lines.take().unwrap().join().unwrap())
     }
 
     pub async fn exit_status(&mut self) -> ExitStatus {

@@ -1,32 +1,26 @@
-//! `Describe`, which carries no tensors and so goes through tonic's own framing.
+//! `Describe`.
 
 use std::rc::Rc;
 
-use http::{Request, Response};
-use tonic::{Status, server::Grpc};
-use tonic_prost::ProstCodec;
+use prost::Message;
 
-use super::Local;
 use crate::{
+    error::Result,
     limits::{
         MAX_CHUNK_BYTES, MAX_IDS_IN_FLIGHT, MAX_INPUTS, MAX_LOD_LEVELS, MAX_OUTPUTS, MAX_RANK,
         MAX_STEPS,
     },
     server::{
-        transport::Incoming,
-        wire::{encode, proto},
+        layers::Intake,
+        local::Local,
+        transport::Reply,
+        wire::{encode, fields::malformed, frames, proto},
     },
 };
 
-/// For messages that the budget is not charged for.
-pub const MAX_CONTROL_BYTES: usize = 16 << 10;
-
-pub async fn describe(local: Rc<Local>, request: Request<Incoming>) -> Response<tonic::body::Body> {
-    let answer = |_: tonic::Request<proto::DescribeRequest>| {
-        std::future::ready(Ok::<_, Status>(description(&local).into()))
-    };
-    let mut grpc = Grpc::new(ProstCodec::default()).max_decoding_message_size(MAX_CONTROL_BYTES);
-    grpc.unary(tower::service_fn(answer), request).await
+pub async fn describe(local: Rc<Local>, intake: Intake) -> Result<Reply> {
+    proto::DescribeRequest::decode(intake.only_control().await?).map_err(malformed)?;
+    Ok(Reply::of([frames::framed(&description(&local).encode_to_vec())].into_iter()))
 }
 
 fn description(local: &Local) -> proto::DescribeResponse {

@@ -1,10 +1,8 @@
 //! Learns what a `StreamRequest` is without holding it in memory.
 
-use bytes::Bytes;
-use http_body::Body;
-
 use crate::{
     error::Result,
+    server::transport::Source,
     server::wire::{
         fields::{DELIMITED, FIXED_32, FIXED_64, MAX_VARINT_BYTES, VARINT, malformed, varint},
         frames::Messages,
@@ -52,10 +50,7 @@ pub struct Envelope {
 }
 
 /// Consumes a message that is being refused, keeping only whom to tell.
-pub async fn discard(
-    messages: &mut Messages<impl Body<Data = Bytes> + Unpin>,
-    mut length: usize,
-) -> Result<Envelope> {
+pub async fn discard(messages: &mut Messages<impl Source>, mut length: usize) -> Result<Envelope> {
     let mut envelope = Envelope::default();
     while length > 0 {
         let start = messages.peek(length.min(2 * MAX_VARINT_BYTES)).await?;
@@ -91,7 +86,7 @@ fn note_field(start: &[u8], envelope: &mut Envelope) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
-    use http_body_util::Full;
+    use bytes::Bytes;
     use prost::Message;
 
     use super::*;
@@ -135,8 +130,7 @@ mod tests {
         let message = [chunk(0, 1), vec![8, 42]].concat();
         assert_eq!(head(&message), None);
         let length = message.len();
-        let envelope =
-            discard(&mut Messages::new(Full::new(Bytes::from(message)), length), length).await;
+        let envelope = discard(&mut Messages::at_hand(message.into()), length).await;
         assert_eq!(envelope, Ok(Envelope { id: 42, is_chunk: true }));
     }
 }

@@ -6,24 +6,25 @@
 use std::{collections::HashMap, pin::pin, rc::Rc};
 
 use bytes::Bytes;
-use http_body::Body;
-use http_body_util::Full;
 use prost::Message;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    Local,
-    record::Record,
     skim::{self, Envelope},
     stream_reply::{Replies, Ticket, Tickets},
     upload::Upload,
 };
 use crate::{
     engine::{self, Recipient, Request},
-    error::{Error, Result, error},
+    error::{Error, Result, ensure, error},
     limits::MAX_IDS_IN_FLIGHT,
     memory::Reservation,
     server::{
-        transport::{Incoming, ReplyBody, grpc_response},
+        layers::{Admitted, Held, Intake},
+        local::Local,
+        record::Record,
+        transport::Source,
         wire::{
             decode::{self, Decoded},
             fields::malformed,
@@ -34,39 +35,46 @@ use crate::{
     },
 };
 
-pub fn stream(local: Rc<Local>, body: Incoming) -> http::Response<ReplyBody> {
-    let messages = Messages::new(body, local.max_message_bytes);
-    grpc_response(Replies::start(|tickets| {
-        Reader { local, messages, tickets, uploads: HashMap::new() }.run()
-    }))
+pub fn stream(
+    local: Rc<Local>,
+    intake: Intake<impl Source + 'static>,
+    deadline: Option<Instant>,
+    leaving: CancellationToken,
+) -> Replies {
+    Replies::start(|tickets| {
+        Reader { local, intake, tickets, deadline, leaving, uploads: HashMap::new(), owed_bytes: 0 }
+            .run()
+    })
 }
 
-struct Reader<B> {
+struct Reader<S> {
     local: Rc<Local>,
-    messages: Messages<B>,
+    intake: Intake<S>,
     tickets: Tickets,
-    uploads: HashMap<u64, Admitted>,
+    deadline: Option<Instant>,
+    leaving: CancellationToken,
+    uploads: HashMap<u64, Uploading>,
+    /// What the uploads still lack.
+    owed_bytes: u64,
 }
 
 /// An id that awaits chunks. Its memory is dropped before its reservation.
-struct Admitted {
+struct Uploading {
     upload: Upload,
     held: Held,
     ticket: Ticket,
 }
 
-/// A reservation, and how much of it the request's inputs take.
-struct Held {
-    reservation: Reservation,
-    input_bytes: u64,
+fn shutting_down() -> Error {
+    error!(ShuttingDown, "the server is shutting down")
 }
 
 /// An `Err` from these methods ends the stream, once the results owed have been sent. An error
 /// that concerns one id goes to that id's ticket.
-impl<B: Body<Data = Bytes> + Unpin> Reader<B> {
+impl<S: Source> Reader<S> {
     async fn run(mut self) -> Result<()> {
         let outcome = self.read_all().await;
-        for (_, Admitted { upload, ticket, .. }) in self.uploads.drain() {
+        for (_, Uploading { upload, ticket, .. }) in self.uploads.drain() {
             // No upload is left here complete, so at a half-close `finish` says what it lacks.
             let error = outcome.clone().and_then(|()| upload.finish()).err();
             ticket.deliver(Err(error.unwrap_or_else(engine::lost)));
@@ -75,23 +83,26 @@ impl<B: Body<Data = Bytes> + Unpin> Reader<B> {
     }
 
     async fn read_all(&mut self) -> Result<()> {
-        let draining = self.local.draining.clone();
-        let mut drain = pin!(draining.cancelled());
+        let leaving = self.leaving.clone();
+        let mut leave = pin!(leaving.cancelled());
         loop {
-            // Past the bound, ids get only a refusal; but those too take room until they are sent.
-            let most = if self.may_wait() { MAX_IDS_IN_FLIGHT } else { 2 * MAX_IDS_IN_FLIGHT };
-            self.tickets.wait_for_fewer_than(most).await;
-            let length = tokio::select! {
-                biased;
-                length = self.messages.next_length() => length?,
-                () = &mut drain, if self.uploads.is_empty() => return Err(error!(ShuttingDown, "the server is shutting down")),
-            };
-            let Some(length) = length else { return Ok(()) };
-            let start = self.messages.peek(length.min(skim::HEAD_BYTES)).await?;
-            match skim::chunk_head(start, length) {
+            self.wait_for_a_free_id().await?;
+            if self.uploads.is_empty() {
+                tokio::select! {
+                    biased;
+                    arrival = self.intake.messages.arrival() => arrival?,
+                    () = &mut leave => return Err(shutting_down()),
+                }
+            }
+            let messages = &mut self.intake.messages;
+            let Some(length) = messages.next_length(self.owed_bytes).await? else { return Ok(()) };
+            match skim::chunk_head(messages.peek(length.min(skim::HEAD_BYTES)).await?, length) {
                 Some(head) => {
-                    self.messages.skip(head.head_bytes).await?;
+                    messages.skip(head.head_bytes).await?;
                     self.take_chunk(head.id, head.tensor, length - head.head_bytes, None).await?;
+                }
+                None if self.uploads.is_empty() && leaving.is_cancelled() => {
+                    return Err(shutting_down());
                 }
                 None => self.take_message(length).await?,
             }
@@ -103,41 +114,60 @@ impl<B: Body<Data = Bytes> + Unpin> Reader<B> {
         self.uploads.is_empty()
     }
 
-    async fn hold(&self, reservation: &mut Reservation, bytes: u64) -> Result<()> {
-        if self.may_wait() { reservation.hold(bytes).await } else { reservation.try_hold(bytes) }
+    /// A stream that may not or cannot wait goes on to refuse ids past the bound. But refusals too
+    /// take room until they are sent, so at twice the bound it waits or ends.
+    async fn wait_for_a_free_id(&mut self) -> Result<()> {
+        if self.tickets.in_flight() < MAX_IDS_IN_FLIGHT {
+            return Ok(());
+        }
+        let (may_wait, messages) = (self.may_wait(), &mut self.intake.messages);
+        let fewer = |most: usize| self.tickets.wait_for_fewer_than(most);
+        if may_wait && messages.pause_for(fewer(MAX_IDS_IN_FLIGHT)).await.is_ok() {
+            return Ok(());
+        }
+        if self.tickets.in_flight() >= 2 * MAX_IDS_IN_FLIGHT {
+            // The writing half gets its turn first, and may well make room.
+            tokio::task::yield_now().await;
+            messages.pause_for(fewer(2 * MAX_IDS_IN_FLIGHT)).await?;
+        }
+        Ok(())
+    }
+
+    async fn hold(&mut self, held: &mut Held, working_bytes: u64) -> Result<()> {
+        let bytes = held.input_bytes.saturating_add(working_bytes);
+        self.intake.hold(&mut held.reservation, bytes, self.may_wait()).await
     }
 
     async fn take_message(&mut self, length: usize) -> Result<()> {
-        let record = Record::start();
-        let mut reservation = self.local.engine.budget().reservation();
-        let charged = async { self.hold(&mut reservation, self.local.first_charge(length)?).await };
-        if let Err(refusal) = charged.await {
-            let envelope = skim::discard(&mut self.messages, length).await?;
-            return self.refuse(envelope, record, refusal);
-        }
-        let message = self.messages.read(length, self.local.engine.pool()).await?;
-        let measured = prescan::measure(&prescan::STREAM_REQUEST, &message)?;
-        let charged = async {
-            let input_bytes = length as u64 + measured?;
-            self.hold(&mut reservation, input_bytes).await.map(|()| input_bytes)
-        };
-        let input_bytes = match charged.await {
-            Ok(input_bytes) => input_bytes,
-            Err(refusal) => {
-                let envelope =
-                    skim::discard(&mut Messages::new(Full::new(message), length), length).await?;
+        let record = Record::start(self.deadline);
+        let admitted = self.intake.admit(length, &prescan::STREAM_REQUEST, self.may_wait()).await;
+        let (message, held) = match admitted {
+            Ok(Admitted::Message(message, held)) => (message, held),
+            Ok(Admitted::Unread(refusal)) => {
+                let envelope = skim::discard(&mut self.intake.messages, length).await?;
                 return self.refuse(envelope, record, refusal);
+            }
+            Ok(Admitted::Undecoded(message, refusal)) => {
+                let envelope = skim::discard(&mut Messages::at_hand(message), length).await?;
+                return self.refuse(envelope, record, refusal);
+            }
+            Err(error) => {
+                record.finish(Some(&error));
+                return Err(error);
             }
         };
         let proto::StreamRequest { id, body } = Message::decode(message).map_err(malformed)?;
         match body {
-            Some(stream_request::Body::Run(run)) => {
-                self.take_run(id, run, record, Held { reservation, input_bytes }).await
-            }
+            Some(stream_request::Body::Run(run)) => self.take_run(id, run, record, held).await,
             Some(stream_request::Body::Chunk(chunk)) => {
                 record.discard();
-                self.take_chunk(id, chunk.tensor, chunk.data.len(), Some((chunk.data, reservation)))
-                    .await
+                self.take_chunk(
+                    id,
+                    chunk.tensor,
+                    chunk.data.len(),
+                    Some((chunk.data, held.reservation)),
+                )
+                .await
             }
             None => {
                 let refusal = error!(BadRequest, "the message has no body that this server knows");
@@ -157,7 +187,9 @@ impl<B: Body<Data = Bytes> + Unpin> Reader<B> {
     }
 
     fn fail_upload(&mut self, id: u64, error: Error) {
-        if let Some(ticket) = self.uploads.remove(&id).map(|admitted| admitted.ticket) {
+        if let Some(Uploading { upload, held, ticket }) = self.uploads.remove(&id) {
+            self.owed_bytes -= upload.missing_bytes();
+            drop((upload, held));
             ticket.deliver(Err(error));
         }
     }
@@ -172,12 +204,18 @@ impl<B: Body<Data = Bytes> + Unpin> Reader<B> {
         record.op = decode::label(&run);
         let crowded = self.tickets.in_flight() >= MAX_IDS_IN_FLIGHT;
         let ticket = self.tickets.issue(id, record)?;
-        let decoded = match crowded {
-            true => {
-                Err(error!(Overloaded, "this stream has {MAX_IDS_IN_FLIGHT} ids in flight; retry"))
+        let decoded = (|| {
+            ensure!(
+                !crowded,
+                Overloaded,
+                "this stream has {MAX_IDS_IN_FLIGHT} ids in flight; retry"
+            );
+            // A leaving stream is read on only for its uploads' sake.
+            if !self.uploads.is_empty() && self.leaving.is_cancelled() {
+                return Err(shutting_down());
             }
-            false => decode::request(run),
-        };
+            decode::request(run)
+        })();
         match decoded {
             Err(error) => ticket.deliver(Err(error)),
             Ok(Decoded { request, chunked }) if Upload::bytes(&request, &chunked) == 0 => {
@@ -185,7 +223,10 @@ impl<B: Body<Data = Bytes> + Unpin> Reader<B> {
             }
             Ok(Decoded { request, chunked }) => {
                 match self.admit_upload(request, &chunked, &mut held).await {
-                    Ok(upload) => drop(self.uploads.insert(id, Admitted { upload, held, ticket })),
+                    Ok(upload) => {
+                        self.owed_bytes += upload.missing_bytes();
+                        self.uploads.insert(id, Uploading { upload, held, ticket });
+                    }
                     Err(error) => ticket.deliver(Err(error)),
                 }
             }
@@ -196,17 +237,17 @@ impl<B: Body<Data = Bytes> + Unpin> Reader<B> {
     /// Reserves for the inputs and the result in one step, and refuses a bad request before its
     /// bytes are sent. Only a result whose size is in those bytes has to be left for later.
     async fn admit_upload(
-        &self,
+        &mut self,
         request: Request,
         chunked: &[usize],
         held: &mut Held,
     ) -> Result<Upload> {
-        let engine = &self.local.engine;
         held.input_bytes = held.input_bytes.saturating_add(Upload::bytes(&request, chunked));
         let sized = request.op.sizing_input().is_none_or(|at| !chunked.contains(&at));
-        let working_bytes = if sized { engine.check(&request)?.working_bytes() } else { 0 };
-        self.hold(&mut held.reservation, held.input_bytes.saturating_add(working_bytes)).await?;
-        Upload::new(request, chunked, engine.pool())
+        let working_bytes =
+            if sized { self.local.engine.check(&request)?.working_bytes() } else { 0 };
+        self.hold(held, working_bytes).await?;
+        Upload::new(request, chunked, self.local.engine.pool())
     }
 
     /// Takes a chunk's data from `decoded`, or else straight from the wire.
@@ -218,33 +259,30 @@ impl<B: Body<Data = Bytes> + Unpin> Reader<B> {
         decoded: Option<(Bytes, Reservation)>,
     ) -> Result<()> {
         let placed =
-            self.uploads.get_mut(&id).map(|admitted| admitted.upload.place(tensor, length));
+            self.uploads.get_mut(&id).map(|uploading| uploading.upload.place(tensor, length));
         match (placed, decoded) {
             (Some(Ok(place)), Some((data, _))) => place.copy_from_slice(&data),
-            (Some(Ok(place)), None) => self.messages.read_into(place).await?,
+            (Some(Ok(place)), None) => self.intake.messages.read_into(place).await?,
             (unplaced, decoded) => {
                 if let Some(Err(error)) = unplaced {
                     self.fail_upload(id, error);
                 }
-                return self.messages.skip(if decoded.is_some() { 0 } else { length }).await;
+                return self.intake.messages.skip(if decoded.is_some() { 0 } else { length }).await;
             }
         }
-        if self.uploads[&id].upload.is_complete()
-            && let Some(Admitted { upload, held, ticket }) = self.uploads.remove(&id)
+        self.owed_bytes -= length as u64;
+        if self.uploads[&id].upload.missing_bytes() == 0
+            && let Some(Uploading { upload, held, ticket }) = self.uploads.remove(&id)
         {
             self.submit(upload.finish()?, held, ticket).await;
         }
         Ok(())
     }
 
-    async fn submit(&self, request: Request, mut held: Held, ticket: Ticket) {
+    async fn submit(&mut self, request: Request, mut held: Held, ticket: Ticket) {
         let admitted = async {
             let checked = self.local.engine.check(&request)?;
-            self.hold(
-                &mut held.reservation,
-                held.input_bytes.saturating_add(checked.working_bytes()),
-            )
-            .await?;
+            self.hold(&mut held, checked.working_bytes()).await?;
             Ok::<_, Error>(checked)
         };
         match admitted.await {

@@ -14,12 +14,11 @@ use tokio::sync::{Notify, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
-use super::record::Record;
 use crate::{
     engine::{self, Recipient, Response},
     error::{Result, error},
     limits::MAX_CHUNK_BYTES,
-    server::{transport::trailers, wire::encode::Outbox},
+    server::{record::Record, transport::trailers, wire::encode::Outbox},
 };
 
 type Outcome = (u64, Result<Response>);

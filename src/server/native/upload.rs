@@ -63,8 +63,8 @@ impl Upload {
         Ok(&mut buffer[start..end])
     }
 
-    pub fn is_complete(&self) -> bool {
-        self.missing_bytes == 0
+    pub fn missing_bytes(&self) -> u64 {
+        self.missing_bytes as u64
     }
 
     /// The request with its bytes, or an error that names the first input that lacks some.

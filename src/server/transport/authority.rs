@@ -10,10 +10,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::UnixStream,
-};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 const PREFACE_BYTES: usize = 24;
 const FRAME_HEAD_BYTES: usize = 9;
@@ -21,13 +18,13 @@ const HEADERS_FRAME: u8 = 1;
 /// The header's name as HPACK spells it out: its length, then its text.
 const NAME: &[u8] = b"\x0a:authority";
 
-pub struct Lenient {
-    socket: UnixStream,
+pub struct Lenient<S> {
+    socket: S,
     scanner: Scanner,
 }
 
-impl Lenient {
-    pub fn new(socket: UnixStream) -> Self {
+impl<S> Lenient<S> {
+    pub fn new(socket: S) -> Self {
         Self { socket, scanner: Scanner::new() }
     }
 }
@@ -102,7 +99,7 @@ impl Header {
     }
 }
 
-impl AsyncRead for Lenient {
+impl<S: AsyncRead + Unpin> AsyncRead for Lenient<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -115,7 +112,7 @@ impl AsyncRead for Lenient {
     }
 }
 
-impl AsyncWrite for Lenient {
+impl<S: AsyncWrite + Unpin> AsyncWrite for Lenient<S> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

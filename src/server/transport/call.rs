@@ -1,114 +1,190 @@
-//! One call on a connection: hands the request to the service and pumps the reply out.
+//! One call on a connection: awaits the service's reply and pumps it out.
 //!
 //! The reply's pieces go to h2 only as the peer's window allows, and the call's task lives until
-//! the last has gone. So a reset drops the work and its memory at once, at any stage.
+//! the last has gone. So a reset, a deadline or a stall drops the work and its memory at any stage.
 
 use std::{
+    convert::Infallible,
     future::poll_fn,
     pin::Pin,
+    rc::Rc,
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
-use h2::{Reason, RecvStream, SendStream, server::SendResponse};
-use http::{HeaderMap, HeaderValue, Request, Response, header::CONTENT_TYPE};
+use futures_util::stream;
+use h2::{Reason, SendStream, server::SendResponse};
+use http::{HeaderMap, HeaderValue, Response, header::CONTENT_TYPE};
 use http_body::{Body, Frame};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, StreamBody};
+use smallvec::SmallVec;
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{Instant, timeout_at},
+};
 use tonic::Status;
-use tower::ServiceExt;
 
-use super::connection::CallService;
+use super::{Link, Pace, link::Queued};
+use crate::{
+    error::{Error, error},
+    metrics::{self, Side},
+};
 
-pub type ReplyBody = Pin<Box<dyn Body<Data = Bytes, Error = Status>>>;
+type ReplyBody = Pin<Box<dyn Body<Data = Bytes, Error = Status>>>;
 
-/// A request's body. The peer's window reopens only as it is read, which is the back-pressure.
-pub struct Incoming(RecvStream);
-
-impl Body for Incoming {
-    type Data = Bytes;
-    type Error = h2::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
-        Poll::Ready(ready!(self.0.poll_data(cx)).map(|data| {
-            let data = data?;
-            self.0.flow_control().release_capacity(data.len())?;
-            Ok(Frame::data(data))
-        }))
-    }
+pub struct Reply {
+    pub head: Response<()>,
+    /// `None` if the head has the status.
+    body: Option<ReplyBody>,
+    pub deadline: Option<Instant>,
+    /// Held until the reply has ended.
+    pub slots: SmallVec<[OwnedSemaphorePermit; 2]>,
 }
 
-pub fn grpc_response(
-    body: impl Body<Data = Bytes, Error = Status> + 'static,
-) -> Response<ReplyBody> {
-    let mut response = Response::new(Box::pin(body) as ReplyBody);
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-    response
+impl Reply {
+    /// A body of messages. It ends with `OK` unless it ends with [`trailers`] or an error.
+    pub fn new(body: impl Body<Data = Bytes, Error = Status> + 'static) -> Self {
+        let mut head = Response::new(());
+        head.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+        Self { head, body: Some(Box::pin(body)), deadline: None, slots: SmallVec::new() }
+    }
+
+    /// A reply whose bytes are all at hand.
+    pub fn of(pieces: impl Iterator<Item = Bytes> + 'static) -> Self {
+        Self::new(StreamBody::new(stream::iter(pieces.map(|piece| Ok(Frame::data(piece))))))
+    }
+
+    pub fn failure(status: impl Into<Status>) -> Self {
+        let head = status.into().into_http();
+        Self { head, body: None, deadline: None, slots: SmallVec::new() }
+    }
 }
 
 /// The frame that ends a reply.
 pub fn trailers(failure: Option<Status>) -> Frame<Bytes> {
+    Frame::trailers(status_headers(failure))
+}
+
+fn status_headers(failure: Option<Status>) -> HeaderMap {
     let mut headers = HeaderMap::with_capacity(1);
     let code = match failure.map(|status| status.add_header(&mut headers)) {
-        Some(Ok(())) => return Frame::trailers(headers),
+        Some(Ok(())) => return headers,
         Some(Err(_)) => "13",
         None => "0",
     };
     headers.insert(Status::GRPC_STATUS, HeaderValue::from_static(code));
-    Frame::trailers(headers)
+    headers
+}
+
+pub fn deadline_passed() -> Error {
+    error!(DeadlineExceeded, "the call's deadline passed")
+}
+
+/// Counts a call as open on its connection.
+pub(super) struct Open(Rc<Link>);
+
+impl Open {
+    pub fn new(link: &Rc<Link>) -> Self {
+        link.traffic.open_calls.update(|calls| calls + 1);
+        Self(Rc::clone(link))
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.traffic.open_calls.update(|calls| calls - 1);
+    }
 }
 
 pub(super) async fn answer(
-    service: impl CallService,
-    request: Request<RecvStream>,
-    mut respond: SendResponse<Bytes>,
+    reply: impl Future<Output = Result<Reply, Infallible>>,
+    mut respond: SendResponse<Queued>,
+    open: Open,
 ) {
-    let Ok(response) = tokio::select! {
+    let Ok(reply) = tokio::select! {
         biased;
-        response = service.oneshot(request.map(Incoming)) => response,
+        reply = reply => reply,
         _ = poll_fn(|cx| respond.poll_reset(cx)) => return,
     };
-    if let Err(error) = send(response, &mut respond).await {
-        tracing::debug!(%error, "a reply was cut off");
+    if let Err(error) = send(reply, &mut respond, &open.0).await {
+        tracing::debug!(reason = ?error.reason(), "a reply was cut off");
     }
 }
 
 async fn send(
-    response: Response<ReplyBody>,
-    respond: &mut SendResponse<Bytes>,
+    Reply { head, body, deadline, slots: _slots }: Reply,
+    respond: &mut SendResponse<Queued>,
+    link: &Rc<Link>,
 ) -> Result<(), h2::Error> {
-    let (head, mut body) = response.into_parts();
-    let ends = body.is_end_stream();
-    let mut stream = respond.send_response(Response::from_parts(head, ()), ends)?;
-    if ends {
-        return Ok(());
-    }
-    loop {
-        let frame = tokio::select! {
-            biased;
-            frame = body.frame() => frame,
-            reset = poll_fn(|cx| stream.poll_reset(cx)) => return Err(reset?.into()),
-        };
-        let Some(frame) = frame else { return stream.send_data(Bytes::new(), true) };
-        match frame.unwrap_or_else(|status| trailers(Some(status))).into_data() {
-            Ok(data) => send_data(&mut stream, data).await?,
-            Err(frame) => return stream.send_trailers(frame.into_trailers().unwrap_or_default()),
-        }
-    }
+    let stream = respond.send_response(head, body.is_none())?;
+    let Some(body) = body else { return Ok(()) };
+    let mut pump = Pump { stream, link, pace: Pace::new(link.settings.stall_timeout) };
+    let end = match deadline {
+        None => pump.run(body, None).await?,
+        Some(at) => timeout_at(at, pump.run(body, deadline))
+            .await
+            .unwrap_or_else(|_| Ok(status_headers(Some(deadline_passed().into()))))?,
+    };
+    pump.stream.send_trailers(end)
 }
 
-async fn send_data(stream: &mut SendStream<Bytes>, mut data: Bytes) -> Result<(), h2::Error> {
-    stream.reserve_capacity(data.len());
-    while !data.is_empty() {
-        let room = match stream.capacity() {
-            0 => poll_fn(|cx| stream.poll_capacity(cx)).await.ok_or(Reason::CANCEL)??,
-            room => room,
-        };
-        if room > 0 {
-            stream.send_data(data.split_to(room.min(data.len())), false)?;
+struct Pump<'a> {
+    stream: SendStream<Queued>,
+    link: &'a Rc<Link>,
+    pace: Pace,
+}
+
+impl Pump<'_> {
+    /// Sends the body's data, and returns the trailers.
+    async fn run(
+        &mut self,
+        mut body: ReplyBody,
+        deadline: Option<Instant>,
+    ) -> Result<HeaderMap, h2::Error> {
+        loop {
+            let frame = tokio::select! {
+                biased;
+                frame = body.frame() => frame,
+                reset = poll_fn(|cx| self.stream.poll_reset(cx)) => return Err(reset?.into()),
+            };
+            let frame = frame.unwrap_or_else(|| Ok(trailers(None)));
+            let mut data = match frame.unwrap_or_else(|status| trailers(Some(status))).into_data() {
+                Ok(data) => data,
+                Err(frame) => return Ok(frame.into_trailers().unwrap_or_default()),
+            };
+            // The timer is not looked at while there is work to do.
+            if deadline.is_some_and(|at| at <= Instant::now()) {
+                return Ok(status_headers(Some(deadline_passed().into())));
+            }
+            self.pace.stop();
+            self.stream.reserve_capacity(data.len());
+            if let Err(stalled) = poll_fn(|cx| self.poll_send(cx, &mut data)).await? {
+                return Ok(status_headers(Some(stalled.into())));
+            }
         }
     }
-    Ok(())
+
+    fn poll_send(
+        &mut self,
+        cx: &mut Context<'_>,
+        data: &mut Bytes,
+    ) -> Poll<Result<Result<(), Error>, h2::Error>> {
+        while !data.is_empty() {
+            let room = self.stream.capacity().min(data.len());
+            if room > 0 {
+                self.pace.moved(room as u64);
+                self.stream.send_data(Queued::new(data.split_to(room), self.link), false)?;
+            } else if let Poll::Ready(change) = self.stream.poll_capacity(cx) {
+                change.ok_or(Reason::CANCEL)??;
+            } else {
+                let timeout = ready!(self.pace.poll_stalled(cx, data.len() as u64));
+                metrics::record_stall(Side::Reader);
+                return Poll::Ready(Ok(Err(error!(
+                    Stalled,
+                    "the caller stopped reading for --stall-timeout ({timeout:?})"
+                ))));
+            }
+        }
+        Poll::Ready(Ok(Ok(())))
+    }
 }

@@ -5,9 +5,14 @@ use std::{
     os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
     str::FromStr,
+    time::Duration,
 };
 
+use rustix::net::sockopt;
 use tokio::net::{TcpListener, UnixListener};
+
+/// A peer that vanished is found after this much silence and three probes, which frees its place.
+const KEEPALIVE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
 pub enum Address {
@@ -73,17 +78,34 @@ impl Listener {
         })
     }
 
-    pub async fn accept(&self) -> io::Result<Socket> {
+    pub fn is_beyond_loopback(&self) -> bool {
+        let Self::Tcp(listener) = self else { return false };
+        listener.local_addr().is_ok_and(|address| !address.ip().to_canonical().is_loopback())
+    }
+
+    /// The next connection, and a name for its peer.
+    pub async fn accept(&self) -> io::Result<(Socket, String)> {
         match self {
             Self::Tcp(listener) => {
-                let (socket, _) = listener.accept().await?;
-                // Otherwise a small reply can wait 40 ms for the peer's delayed acknowledgement.
-                socket.set_nodelay(true)?;
-                Ok(Socket::Tcp(socket.into_std()?))
+                let (socket, peer) = listener.accept().await?;
+                // Tuning fails only for a peer that has already gone, which the first read shows.
+                let _ = tune(&socket);
+                Ok((Socket::Tcp(socket.into_std()?), peer.to_string()))
             }
-            Self::Unix(listener, _) => Ok(Socket::Unix(listener.accept().await?.0.into_std()?)),
+            Self::Unix(listener, _) => {
+                Ok((Socket::Unix(listener.accept().await?.0.into_std()?), "unix".to_owned()))
+            }
         }
     }
+}
+
+fn tune(socket: &tokio::net::TcpStream) -> io::Result<()> {
+    // Otherwise a small reply can wait 40 ms for the peer's delayed acknowledgement.
+    socket.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(socket, true)?;
+    sockopt::set_tcp_keepidle(socket, KEEPALIVE)?;
+    sockopt::set_tcp_keepintvl(socket, KEEPALIVE / 3)?;
+    Ok(sockopt::set_tcp_keepcnt(socket, 3)?)
 }
 
 impl Drop for Listener {

@@ -1,11 +1,21 @@
-//! Sockets and HTTP/2, below any service.
+//! Sockets, TLS and HTTP/2, below any service.
 
 mod authority;
 mod call;
 mod coalesce;
 mod connection;
+mod incoming;
+mod link;
 mod listener;
+mod pace;
+mod tls;
+mod windows;
 
-pub use call::{Incoming, ReplyBody, grpc_response, trailers};
-pub use connection::serve_connection;
-pub use listener::{Address, Listener, Socket};
+pub use call::{Reply, deadline_passed, trailers};
+pub use connection::{Accepted, Settings, serve_connection};
+pub use incoming::{Incoming, Source};
+pub use link::{Link, MAX_STREAM_CALLS};
+pub use listener::{Address, Listener};
+pub use pace::Pace;
+pub use tls::TlsFiles;
+pub use windows::Allowance;

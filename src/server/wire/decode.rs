@@ -167,7 +167,7 @@ fn lod(levels: Vec<proto::LodLevel>) -> Result<Lod> {
     Lod::new(levels.into_iter().enumerate().map(level).collect::<Result<_>>()?)
 }
 
-fn tensor(input: proto::Tensor) -> Result<Tensor> {
+pub fn tensor(input: proto::Tensor) -> Result<Tensor> {
     let data = match input.payload {
         Some(Payload::Data(data)) => Some(data),
         Some(Payload::Chunked(true)) => None,

@@ -1,42 +1,87 @@
 //! Reads gRPC messages from a request body, stopping at each length prefix so that the caller can
 //! reserve memory before any is allocated.
 
-use std::{mem, sync::Arc};
+use std::{
+    future::poll_fn,
+    iter, mem,
+    sync::Arc,
+    task::{Poll, ready},
+    time::Duration,
+};
 
 use bytes::{Buf, Bytes};
-use http_body::Body;
-use http_body_util::BodyExt;
 
 use crate::{
     error::{Error, Result, ensure, error},
     memory::Pool,
+    metrics::{self, Side},
+    server::transport::{Pace, Source},
 };
 
 pub const PREFIX_BYTES: usize = 5;
-/// A slice of a frame keeps the transport's whole buffer alive, which may be a megabyte that the
+/// A slice of a frame keeps the transport's whole buffer alive, which may be half a megabyte that the
 /// budget knows nothing of. So only a message of about that size shares it.
 const MIN_SHARED_BYTES: usize = 384 << 10;
 
-pub struct Messages<B> {
-    body: B,
+pub struct Messages<S> {
+    source: S,
     current: Bytes,
     /// What is left of a frame that [`Messages::peek`] borrowed from.
     spare: Bytes,
     max_message_bytes: usize,
+    pace: Pace,
+    /// What the caller owes in messages to come.
+    owed_bytes: u64,
+}
+
+/// A message behind its prefix.
+pub fn framed(message: &[u8]) -> Bytes {
+    [&[0], &(message.len() as u32).to_be_bytes()[..], message].concat().into()
 }
 
 fn cut_short() -> Error {
     error!(BadRequest, "the request ended in the middle of a message")
 }
 
-impl<B: Body<Data = Bytes> + Unpin> Messages<B> {
-    pub fn new(body: B, max_message_bytes: usize) -> Self {
-        Self { body, current: Bytes::new(), spare: Bytes::new(), max_message_bytes }
+impl Messages<iter::Once<Bytes>> {
+    /// For walking through bytes that have already been read.
+    pub fn at_hand(bytes: Bytes) -> Self {
+        Self::new(iter::once(bytes), 0, Duration::ZERO)
+    }
+}
+
+impl<S: Source> Messages<S> {
+    pub fn new(source: S, max_message_bytes: usize, stall_timeout: Duration) -> Self {
+        let (current, spare, pace) = (Bytes::new(), Bytes::new(), Pace::new(stall_timeout));
+        Self { source, current, spare, max_message_bytes, pace, owed_bytes: 0 }
     }
 
-    /// The next message's length, or `None` after the caller's half-close.
-    pub async fn next_length(&mut self) -> Result<Option<usize>> {
-        if !self.refill().await? {
+    /// Reads nothing until `event`, which holds the caller back. Fails if the caller goes, or if
+    /// there is no room for what it has already sent.
+    pub async fn pause_for<T>(&mut self, event: impl Future<Output = T>) -> Result<T> {
+        self.pace.stop();
+        tokio::select! {
+            biased;
+            value = event => Ok(value),
+            error = poll_fn(|cx| self.source.poll_set_aside(cx)) => Err(error),
+        }
+    }
+
+    /// Waits until the next message starts or the body ends. It can be dropped with nothing lost.
+    pub async fn arrival(&mut self) -> Result<()> {
+        self.owed_bytes = 0;
+        self.pace.stop();
+        self.refill(0).await.map(drop)
+    }
+
+    /// The next message's length, or `None` after the caller's half-close. A caller that owes no
+    /// bytes may take as long as it likes to start one.
+    pub async fn next_length(&mut self, owed_bytes: u64) -> Result<Option<usize>> {
+        self.owed_bytes = owed_bytes;
+        if owed_bytes == 0 {
+            self.pace.stop();
+        }
+        if !self.refill(0).await? {
             return Ok(None);
         }
         self.peek(PREFIX_BYTES).await?;
@@ -59,7 +104,7 @@ impl<B: Body<Data = Bytes> + Unpin> Messages<B> {
     pub async fn peek(&mut self, count: usize) -> Result<&[u8]> {
         if self.current.len() < count {
             if self.current.is_empty() {
-                self.refill().await?;
+                self.refill(count).await?;
             }
             if self.current.len() < count {
                 let mut joined = vec![0; count];
@@ -79,7 +124,7 @@ impl<B: Body<Data = Bytes> + Unpin> Messages<B> {
     /// The next bytes in one piece: shared with their frame if they are most of one.
     pub async fn read(&mut self, length: usize, pool: &Arc<Pool>) -> Result<Bytes> {
         if length > 0 {
-            self.refill().await?;
+            self.refill(length).await?;
         }
         if length <= self.current.len() {
             if length >= MIN_SHARED_BYTES {
@@ -109,7 +154,7 @@ impl<B: Body<Data = Bytes> + Unpin> Messages<B> {
 
     async fn consume(&mut self, mut length: usize, mut each: impl FnMut(&[u8])) -> Result<()> {
         while length > 0 {
-            if !self.refill().await? {
+            if !self.refill(length).await? {
                 return Err(cut_short());
             }
             let count = length.min(self.current.len());
@@ -121,17 +166,25 @@ impl<B: Body<Data = Bytes> + Unpin> Messages<B> {
     }
 
     /// Makes sure that there are bytes at hand; false at the end of the body.
-    async fn refill(&mut self) -> Result<bool> {
+    async fn refill(&mut self, wanted: usize) -> Result<bool> {
         if self.current.is_empty() {
             // This also lets go of the old frame, so that the transport can reuse its memory.
             self.current = mem::take(&mut self.spare);
         }
+        let owed_bytes = self.owed_bytes.max(wanted as u64);
         while self.current.is_empty() {
-            match self.body.frame().await {
-                None => return Ok(false),
-                Some(Ok(frame)) => self.current = frame.into_data().unwrap_or_default(),
-                Some(Err(_)) => return Err(error!(Cancelled, "the caller went away")),
-            }
+            let next = poll_fn(|cx| match self.source.poll_read(cx) {
+                Poll::Pending if owed_bytes > 0 => {
+                    let timeout = ready!(self.pace.poll_stalled(cx, owed_bytes));
+                    metrics::record_stall(Side::Sender);
+                    let why = "the caller stopped sending for --stall-timeout";
+                    Poll::Ready(Some(Err(error!(Stalled, "{why} ({timeout:?})"))))
+                }
+                polled => polled,
+            });
+            let Some(bytes) = next.await.transpose()? else { return Ok(false) };
+            self.pace.moved(bytes.len() as u64);
+            self.current = bytes;
         }
         Ok(true)
     }
@@ -139,17 +192,10 @@ impl<B: Body<Data = Bytes> + Unpin> Messages<B> {
 
 #[cfg(test)]
 mod tests {
-    use std::convert::Infallible;
-
-    use http_body::Frame;
-    use http_body_util::StreamBody;
-
     use super::*;
 
-    fn in_frames_of(size: usize, wire: &[u8]) -> Messages<impl Body<Data = Bytes> + Unpin + use<>> {
-        let frames: Vec<Result<_, Infallible>> =
-            wire.chunks(size).map(|piece| Ok(Frame::data(Bytes::copy_from_slice(piece)))).collect();
-        Messages::new(StreamBody::new(tokio_stream::iter(frames)), 100)
+    fn in_frames_of(size: usize, wire: &[u8]) -> Messages<impl Source> {
+        Messages::new(wire.chunks(size).map(Bytes::copy_from_slice), 100, Duration::ZERO)
     }
 
     #[tokio::test]
@@ -162,20 +208,20 @@ mod tests {
         for size in 1..=wire.len() {
             let mut messages = in_frames_of(size, &wire);
             for expected in sent {
-                assert_eq!(messages.next_length().await, Ok(Some(expected.len())));
+                assert_eq!(messages.next_length(0).await, Ok(Some(expected.len())));
                 for ahead in [3, 9].map(|count| expected.len().min(count)) {
                     assert_eq!(messages.peek(ahead).await, Ok(&expected[..ahead]));
                 }
                 assert_eq!(messages.read(expected.len(), &Pool::new(0)).await.unwrap(), expected);
             }
-            assert_eq!(messages.next_length().await, Ok(None));
+            assert_eq!(messages.next_length(0).await, Ok(None));
         }
     }
 
     #[tokio::test]
     async fn a_small_message_does_not_keep_its_frame_alive() {
         let frame = Bytes::from(vec![7; 1 << 20]);
-        let mut messages = Messages::new(http_body_util::Full::new(frame.clone()), 100);
+        let mut messages = Messages::at_hand(frame.clone());
         let message = messages.read(10, &Pool::new(0)).await.unwrap();
         drop(messages);
         assert!(frame.is_unique() && message == [7; 10][..]);
@@ -183,6 +229,6 @@ mod tests {
 
     #[tokio::test]
     async fn a_body_that_ends_within_a_prefix_is_refused() {
-        assert_eq!(in_frames_of(2, &[0, 0, 0]).next_length().await, Err(cut_short()));
+        assert_eq!(in_frames_of(2, &[0, 0, 0]).next_length(0).await, Err(cut_short()));
     }
 }

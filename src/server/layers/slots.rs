@@ -1,0 +1,65 @@
+//! Bounds the calls that are open, from their headers to the end of their replies.
+
+use std::sync::Arc;
+
+use futures_util::TryFutureExt;
+use smallvec::{SmallVec, smallvec};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::{Answer, Concern, refuse};
+use crate::{
+    error::{Result, error},
+    server::{
+        method::{Call, Method},
+        transport::{MAX_STREAM_CALLS, Reply},
+    },
+};
+
+/// For each of health's two methods. They have slots of their own, so that neither work nor callers
+/// without credentials can crowd the other out.
+const MAX_PROBES: usize = 2048;
+
+#[derive(Clone)]
+pub struct Slots {
+    work: Arc<Semaphore>,
+    checks: Arc<Semaphore>,
+    watches: Arc<Semaphore>,
+}
+
+impl Slots {
+    pub fn new(max_calls: usize) -> Self {
+        let [work, checks, watches] =
+            [max_calls, MAX_PROBES, MAX_PROBES].map(|slots| Arc::new(Semaphore::new(slots)));
+        Self { work, checks, watches }
+    }
+
+    fn take(&self, call: &Call) -> Result<SmallVec<[OwnedSemaphorePermit; 2]>> {
+        let take = |slots: &Arc<Semaphore>| Arc::clone(slots).try_acquire_owned();
+        let (slots, bound) = match call.method {
+            Method::HealthCheck => (&self.checks, "its bound on health checks"),
+            Method::HealthWatch => (&self.watches, "its bound on health watches"),
+            _ => (&self.work, "--max-calls"),
+        };
+        let mut taken: SmallVec<_> = smallvec![
+            take(slots).map_err(|_| error!(Overloaded, "the server is at {bound}; retry"))?
+        ];
+        if call.method.is_open_ended() {
+            taken.push(take(&call.link.stream_slots).map_err(|_| {
+                error!(Overloaded, "this connection has {MAX_STREAM_CALLS} streams open; retry")
+            })?);
+        }
+        Ok(taken)
+    }
+}
+
+impl Concern for Slots {
+    fn handle(&self, call: Call, next: impl FnOnce(Call) -> Answer) -> Answer {
+        match self.take(&call) {
+            Ok(slots) => Box::pin(next(call).map_ok(|mut reply: Reply| {
+                reply.slots = slots;
+                reply
+            })),
+            Err(error) => refuse(error),
+        }
+    }
+}

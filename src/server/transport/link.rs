@@ -1,0 +1,91 @@
+//! What a connection and its calls know of each other. All are on one thread.
+
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+    sync::Arc,
+    task::Waker,
+};
+
+use bytes::{Buf, Bytes};
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use super::Settings;
+
+/// HTTP/2 streams on one connection. A client queues its calls past this.
+pub(super) const MAX_CALLS: u32 = 1024;
+/// The calls that may stay open for ever get half, so that health always finds room.
+pub const MAX_STREAM_CALLS: usize = MAX_CALLS as usize / 2;
+
+pub struct Link {
+    pub settings: Arc<Settings>,
+    pub peer: String,
+    /// Whether the peer showed a certificate that the client CA signed.
+    pub certified: bool,
+    /// A guest came when the server could take no more connections, and is here to ask for health.
+    pub guest: bool,
+    /// Fires when the connection is told to go away.
+    pub leaving: CancellationToken,
+    pub stream_slots: Arc<Semaphore>,
+    pub(super) traffic: Traffic,
+}
+
+#[derive(Default)]
+pub(super) struct Traffic {
+    pub open_calls: Cell<usize>,
+    /// Request bytes read since the windows were last reviewed.
+    pub read_bytes: Cell<usize>,
+    /// Request bytes that waiting calls have set aside.
+    pub aside_bytes: Cell<usize>,
+    /// Reply bytes that h2 holds, and those that it has written so far.
+    pub queued_bytes: Cell<u64>,
+    pub written_bytes: Cell<u64>,
+    connection: RefCell<Option<Waker>>,
+}
+
+impl Traffic {
+    pub fn register(&self, waker: &Waker) {
+        self.connection.borrow_mut().get_or_insert_with(|| waker.clone());
+    }
+
+    pub fn wake_connection(&self) {
+        self.connection.borrow().iter().for_each(Waker::wake_by_ref);
+    }
+}
+
+/// Reply bytes in h2's hands. They hold their request's memory, even after its call has ended, so
+/// the connection watches them go.
+pub(super) struct Queued {
+    bytes: Bytes,
+    link: Rc<Link>,
+}
+
+impl Queued {
+    pub fn new(bytes: Bytes, link: &Rc<Link>) -> Self {
+        link.traffic.queued_bytes.update(|queued| queued + bytes.len() as u64);
+        Self { bytes, link: Rc::clone(link) }
+    }
+}
+
+impl Buf for Queued {
+    fn remaining(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.bytes.advance(count);
+        self.link.traffic.queued_bytes.update(|queued| queued - count as u64);
+        self.link.traffic.written_bytes.update(|written| written + count as u64);
+    }
+}
+
+impl Drop for Queued {
+    fn drop(&mut self) {
+        self.link.traffic.queued_bytes.update(|queued| queued - self.bytes.len() as u64);
+    }
+}

@@ -1,0 +1,74 @@
+//! Tells a slow peer from a stalled one.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use tokio::time::{Instant, Sleep, sleep_until};
+
+/// Within each timeout a peer must move this fraction of what it owes. If any byte would do, a
+/// byte now and then could hold a large reservation for ever.
+const SHARE: u64 = 256;
+
+/// A clock that runs while the server waits for a peer. It costs nothing until then.
+pub struct Pace {
+    timeout: Duration,
+    timer: Option<Pin<Box<Sleep>>>,
+    /// The bytes that will stop the clock; zero while it is stopped.
+    due_bytes: u64,
+}
+
+impl Pace {
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, timer: None, due_bytes: 0 }
+    }
+
+    pub fn moved(&mut self, bytes: u64) {
+        self.due_bytes = self.due_bytes.saturating_sub(bytes);
+    }
+
+    /// For when the peer owes nothing, or the server is the one that keeps it waiting.
+    pub fn stop(&mut self) {
+        self.due_bytes = 0;
+    }
+
+    /// Starts the clock if it is stopped. Gives the timeout once the peer has stalled.
+    pub fn poll_stalled(&mut self, cx: &mut Context<'_>, owed_bytes: u64) -> Poll<Duration> {
+        let end = || Instant::now() + self.timeout;
+        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(end())));
+        if self.due_bytes == 0 {
+            self.due_bytes = (owed_bytes / SHARE).max(1);
+            timer.as_mut().reset(end());
+        }
+        timer.as_mut().poll(cx).map(|()| self.timeout)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+
+    /// How many seconds a peer that owes 256,000 bytes lasts at this rate, up to a minute.
+    async fn seconds_allowed(bytes_a_second: u64) -> u64 {
+        let mut pace = Pace::new(Duration::from_millis(9500));
+        for second in 0..60 {
+            if pace.poll_stalled(&mut Context::from_waker(Waker::noop()), 256_000).is_ready() {
+                return second;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            pace.moved(bytes_a_second);
+        }
+        60
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_trickle_is_a_stall_but_a_slow_flow_is_not() {
+        assert_eq!(seconds_allowed(0).await, 10);
+        assert_eq!(seconds_allowed(99).await, 10);
+        assert_eq!(seconds_allowed(100).await, 60);
+    }
+}

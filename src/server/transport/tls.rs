@@ -1,0 +1,72 @@
+//! Builds the TLS acceptor from the operator's files.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tokio_rustls::{
+    TlsAcceptor,
+    rustls::{
+        RootCertStore, ServerConfig, crypto,
+        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+        server::WebPkiClientVerifier,
+    },
+};
+
+use crate::text;
+
+pub struct TlsFiles {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+    pub client_ca: Option<PathBuf>,
+}
+
+impl TlsFiles {
+    pub fn load(&self) -> Result<TlsAcceptor> {
+        let named = |flag: &str, path: &Path| format!("{flag} {}", path.display());
+        let (cert, key) = (named("--tls-cert", &self.cert), named("--tls-key", &self.key));
+        let chain = certificates(&self.cert).context(cert.clone())?;
+        let private_key = private_key(&self.key).context(key.clone())?;
+        // It has no post-quantum key exchange, but the provider that does takes minutes to build.
+        #[allow(deprecated)]
+        let provider = Arc::new(crypto::ring::default_provider());
+        let builder = ServerConfig::builder_with_provider(Arc::clone(&provider))
+            .with_safe_default_protocol_versions()?;
+        let builder = match &self.client_ca {
+            None => builder.with_no_client_auth(),
+            Some(path) => {
+                let verifier = || -> Result<_> {
+                    let mut roots = RootCertStore::empty();
+                    certificates(path)?.into_iter().try_for_each(|root| roots.add(root))?;
+                    // A peer with no certificate may connect, so that it can ask for health.
+                    let verifier =
+                        WebPkiClientVerifier::builder_with_provider(roots.into(), provider);
+                    Ok(verifier.allow_unauthenticated().build()?)
+                };
+                builder
+                    .with_client_cert_verifier(verifier().context(named("--tls-client-ca", path))?)
+            }
+        };
+        let mut config = builder
+            .with_single_cert(chain, private_key)
+            .with_context(|| format!("{key} does not go with {cert}"))?;
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        Ok(Arc::new(config).into())
+    }
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let chain: Vec<_> = CertificateDer::pem_slice_iter(text::read(path)?.as_bytes())
+        .collect::<Result<_, _>>()
+        .map_err(|_| anyhow!("it is not valid PEM"))?;
+    ensure!(!chain.is_empty(), "it holds no PEM certificate");
+    Ok(chain)
+}
+
+fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
+    // The parser's own errors can quote the file.
+    PrivateKeyDer::from_pem_slice(text::read(path)?.as_bytes())
+        .map_err(|_| anyhow!("it holds no unencrypted PEM private key"))
+}
