@@ -19,7 +19,21 @@ TARGETS = ["prescan", "request", "stream"]
 def seed_requests() -> Iterator[dict[str, Any]]:
     for path in sorted((FUZZ.parent / "tests" / "conformance").glob("*.jsonl")):
         for line in path.read_text().splitlines()[::8]:
-            yield json.loads(line)["request"]
+            request = json.loads(line)["request"]
+            yield request
+            yield as_program(request)
+
+
+def as_program(request: dict[str, Any]) -> dict[str, Any]:
+    """The request's op, with its first output joined to itself and cut again."""
+    given = request.get("inputs", [])
+    inputs = [tensor | {"name": f"i{at}"} for at, tensor in enumerate(given)]
+    steps = [
+        {"op": request["op"], "inputs": [tensor["name"] for tensor in inputs], "outputs": ["a"]},
+        {"op": {"concat": {"axis": -1}}, "inputs": ["a", "a"], "outputs": ["b"]},
+        {"op": {"split": {"sections": [1, -1]}}, "inputs": ["b"], "outputs": ["c", "d"]},
+    ]
+    return {"inputs": inputs, "program": {"steps": steps, "outputs": ["d", "a"]}}
 
 
 def seed(target: str) -> None:
@@ -43,7 +57,8 @@ def main() -> None:
     arguments = parser.parse_args()
     for target in arguments.targets:
         seed(target)
-        limits = [f"-max_total_time={arguments.seconds}", "-timeout=10", "-max_len=2048"]
+        limits = [f"-max_total_time={arguments.seconds}", "-timeout=10", "-max_len=1024"]
+        limits += ["-len_control=20"]
         command = ["cargo", "+nightly", "fuzz", "run", target, "--", *limits]
         subprocess.run(command, check=True, cwd=FUZZ.parent)
 

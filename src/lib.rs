@@ -5,9 +5,11 @@
 
 mod backend;
 mod bench;
+mod catalog;
 mod cli;
 mod engine;
 mod error;
+mod formats;
 mod limits;
 mod memory;
 mod metrics;

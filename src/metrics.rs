@@ -27,6 +27,12 @@ const WINDOW_BYTES: &str = "tensorsplice_window_bytes";
 const CONNECTIONS: &str = "tensorsplice_connections";
 const REFUSED_CONNECTIONS: &str = "tensorsplice_refused_connections_total";
 const STALLS: &str = "tensorsplice_stalls_total";
+const TABLE_BYTES: &str = "tensorsplice_table_bytes";
+const TABLE_MEMORY: &str = "tensorsplice_table_memory_bytes";
+const MISSING_IDS: &str = "tensorsplice_missing_ids_total";
+const RELOADS: &str = "tensorsplice_reloads_total";
+const CATALOG_ENTRIES: &str = "tensorsplice_catalog_entries";
+const BROKEN_FILES: &str = "tensorsplice_broken_files";
 const BUILD_INFO: &str = "tensorsplice_build_info";
 
 /// Installs the Prometheus recorder. Handles made before this record nothing.
@@ -61,6 +67,15 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
         "Connections that came past the bound or during a drain."
     );
     describe_counter!(STALLS, "Calls and connections ended because the caller stalled.");
+    describe_gauge!(
+        TABLE_BYTES,
+        "Bytes held by tables and their keys, old versions in use included."
+    );
+    describe_gauge!(TABLE_MEMORY, "The most bytes that tables may hold.");
+    describe_counter!(MISSING_IDS, "Ids that a table did not have.");
+    describe_counter!(RELOADS, "Table and recipe files read, at start-up or after a change.");
+    describe_gauge!(CATALOG_ENTRIES, "Tables and recipes being served.");
+    describe_gauge!(BROKEN_FILES, "Files that could not be loaded as they now stand.");
     // At zero from the start, so that the first increase shows in a rate.
     counter!(REFUSED_CONNECTIONS).increment(0);
     [Side::Sender, Side::Reader].into_iter().for_each(|side| side.stalls().increment(0));
@@ -127,6 +142,20 @@ pub enum OpLabel {
 
 impl OpLabel {
     const COUNT: usize = Self::Unknown as usize + 1;
+    pub const OPS: [Self; 12] = [
+        Self::Concat,
+        Self::Split,
+        Self::ConcatGrad,
+        Self::Stack,
+        Self::GatherRows,
+        Self::ScatterRows,
+        Self::RepeatRows,
+        Self::SequenceToBatch,
+        Self::BatchToSequence,
+        Self::SequenceConcat,
+        Self::SequencePad,
+        Self::SequenceUnpad,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -230,4 +259,33 @@ impl TransferMetrics {
             download: histogram!(TRANSFER_DURATION, "direction" => "download"),
         }
     }
+}
+
+/// What the watching of one folder records.
+pub struct CatalogMetrics {
+    pub loaded: Counter,
+    pub failed: Counter,
+    pub entries: Gauge,
+    pub broken_files: Gauge,
+}
+
+impl CatalogMetrics {
+    pub fn new(kind: &'static str) -> Self {
+        Self {
+            loaded: counter!(RELOADS, "kind" => kind, "result" => "ok"),
+            failed: counter!(RELOADS, "kind" => kind, "result" => "error"),
+            entries: gauge!(CATALOG_ENTRIES, "kind" => kind),
+            broken_files: gauge!(BROKEN_FILES, "kind" => kind),
+        }
+    }
+}
+
+pub fn set_table_memory(held_bytes: u64, limit_bytes: u64) {
+    gauge!(TABLE_BYTES).set(held_bytes as f64);
+    gauge!(TABLE_MEMORY).set(limit_bytes as f64);
+}
+
+/// Only a file can name a table, so no caller can invent a series.
+pub fn missing_ids(table: &str) -> Counter {
+    counter!(MISSING_IDS, "table" => table.to_owned())
 }

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use crate::{
     error::{Result, ensure},
-    memory::{Buffer, SharedBuffer},
+    memory::{Buffer, SharedBuffer, SharedRange},
     plan::{Part, Pattern, Plan},
 };
 
@@ -21,8 +21,8 @@ pub trait Backend: Send + Sync + 'static {
     /// The routines and tile shapes chosen for a pattern.
     type Tuning: Send + Sync + 'static;
 
-    /// What a plan takes of a batch's room, in bytes.
-    fn cost(&self, plan: &Plan<Self::Tuning>) -> u64;
+    /// What a job takes of a batch's room, in bytes.
+    fn cost(&self, work: &Work<Self::Tuning>) -> u64;
 
     /// The most that the jobs of one batch may cost together.
     fn batch_bytes(&self) -> u64;
@@ -39,23 +39,52 @@ pub trait Worker<T>: Send + 'static {
     fn run(&mut self, batch: &mut [Task<'_, T>]) -> Result<()>;
 }
 
+/// Where an output slot lies.
+#[derive(Clone)]
+pub enum Target {
+    /// At this offset in the job's buffer.
+    Buffer(u64),
+    Shared(SharedRange),
+}
+
+pub type Targets = SmallVec<[Target; 1]>;
+
 /// A plan with memory of the sizes that it was checked against.
 pub struct Work<T> {
     plan: Plan<T>,
     inputs: Inputs,
     output: SharedBuffer,
+    targets: Targets,
 }
 
 impl<T> Work<T> {
-    pub fn new(plan: Plan<T>, inputs: Inputs, output: Buffer) -> Result<Self> {
+    /// Targets in the buffer come in order. Shared ones overlap no other target, nor an input.
+    pub fn new(plan: Plan<T>, inputs: Inputs, output: Buffer, targets: Targets) -> Result<Self> {
         let sized =
             inputs.iter().map(|input| input.len() as u64).eq(plan.input_bytes().iter().copied());
+        let mut end = 0;
+        let placed = targets.iter().zip(plan.output_bytes()).all(|(target, &bytes)| match target {
+            Target::Buffer(offset) => {
+                *offset >= std::mem::replace(&mut end, offset.saturating_add(bytes))
+            }
+            Target::Shared(range) => range.size() == bytes && !range.as_mut_ptr().is_null(),
+        });
         ensure!(
-            sized && output.len() as u64 >= plan.buffer_bytes(),
+            sized
+                && placed
+                && targets.len() == plan.output_bytes().len()
+                && end <= output.len() as u64,
             Internal,
             "a plan does not match its buffers"
         );
-        Ok(Self { plan, inputs, output: SharedBuffer::new(output) })
+        Ok(Self { plan, inputs, output: SharedBuffer::new(output), targets })
+    }
+
+    fn output_start(&self, slot: usize) -> *mut u8 {
+        match &self.targets[slot] {
+            Target::Buffer(offset) => self.output.as_mut_ptr().wrapping_add(*offset as usize),
+            Target::Shared(range) => range.as_mut_ptr(),
+        }
     }
 
     pub fn plan(&self) -> &Plan<T> {

@@ -19,9 +19,10 @@ use crate::{
         cpu::{self, Cpu},
         cuda::{self, Gpu, GpuWorker},
     },
-    engine::{DeviceKind, Outputs, Request, prepare},
+    engine::{self, DeviceKind, Outputs, Request, prepare},
     error,
     memory::{Buffer, Pool},
+    op::{Op, Stage},
     plan::Primitive,
     scheduler::{Done, Job, MAX_BATCH_JOBS, Owner, Workers},
     selftest::{compare, generate::Generator},
@@ -134,7 +135,7 @@ impl<'a, T> Batch<'a, T> {
         backend: &impl Backend<Tuning = T>,
     ) -> Result<Self> {
         let request = workload.request(sources[0].clone(), &mut generator)?;
-        let outline = request.op.check(&request.inputs)?;
+        let outline = op_of(&request).check(&request.inputs)?;
         let bytes =
             outline.outputs.iter().fold(0u64, |sum, output| sum.saturating_add(output.bytes()));
         ensure!(bytes > 0, "it moves no bytes");
@@ -153,7 +154,7 @@ impl<'a, T> Batch<'a, T> {
         let (copies, pool, start) = (requests.clone(), Pool::new(0), Instant::now());
         let (mut works, mut outputs) = (Vec::new(), Vec::new());
         for request in copies {
-            let outline = request.op.check(&request.inputs)?;
+            let stage = Stage::unmetered(op_of(&request), &request.inputs)?;
             let allocate = |bytes| {
                 self.buffers
                     .pop()
@@ -161,7 +162,7 @@ impl<'a, T> Batch<'a, T> {
                     .map_or_else(|| pool.take(bytes), Ok)
             };
             let (work, output, ()) =
-                prepare(request, outline, |_| (Arc::clone(&self.primitive), ()), allocate)?;
+                prepare(stage, &[], |_| (Arc::clone(&self.primitive), ()), allocate)?;
             works.push(work);
             outputs.push(output);
         }
@@ -169,10 +170,15 @@ impl<'a, T> Batch<'a, T> {
     }
 }
 
+fn op_of(request: &Request) -> &Op {
+    let engine::Work::Op(op) = &request.work else { unreachable!("a workload is one op") };
+    op
+}
+
 fn check_results(requests: &[Request], outputs: Vec<Outputs>, buffers: &[Buffer]) -> Result<()> {
     let mut results = requests.iter().zip(outputs).zip(buffers);
     results.try_for_each(|((request, outputs), buffer)| {
-        compare(request, &outputs.within(&Bytes::copy_from_slice(buffer)))
+        compare(request, &outputs.within(&Bytes::copy_from_slice(buffer), &[]))
     })
 }
 
@@ -210,8 +216,8 @@ fn on_cpu(
 ) -> Result<(u64, Vec<Round>)> {
     let run = |works: Vec<Work<cpu::Tuning>>, requests: &[Request]| {
         let submit = |work: Work<cpu::Tuning>| {
-            let ((sender, receiver), cost) = (mpsc::channel(), cpu.cost(work.plan()));
-            workers.push(Job::new(work, requests[0].op.label(), Box::new(sender)), cost);
+            let ((sender, receiver), cost) = (mpsc::channel(), cpu.cost(&work));
+            workers.push(Job::new(work, requests[0].work.label(), Box::new(sender)), cost);
             receiver
         };
         let receivers: Vec<_> = works.into_iter().map(submit).collect();

@@ -1,6 +1,6 @@
 //! Workload files, and the random requests that they stand for.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +8,7 @@ use crate::{
     engine::Request,
     limits::MAX_INPUTS,
     memory::{Pool, system},
-    op::{Missing, Op, Pieces, Truncate},
+    op::{Missing, Op, PadValue, Pieces, Truncate},
     selftest::generate::{Generator, integers, one_level, request},
     tensor::{Dtype, Layout, Shape, Spec, Tensor},
 };
@@ -69,7 +69,7 @@ impl Workload {
         let mut data = Bytes::from_owner(buffer);
         Ok(specs
             .into_iter()
-            .map(|spec| Tensor { data: data.split_to(spec.bytes() as usize), spec })
+            .map(|spec| Tensor { data: data.split_to(spec.bytes() as usize), spec, table: None })
             .collect())
     }
 
@@ -89,9 +89,7 @@ impl Workload {
     }
 
     fn source_specs(&self) -> Result<Vec<Spec>> {
-        let dtype = Dtype::all()
-            .find(|dtype| dtype.name() == self.dtype)
-            .with_context(|| format!("there is no dtype {:?}", self.dtype))?;
+        let dtype = Dtype::from_name(&self.dtype)?;
         let specs: Vec<Spec> = self
             .shapes()?
             .into_iter()
@@ -102,7 +100,7 @@ impl Workload {
         }
         // A split's input is what a concat of its outputs would give.
         let pieces: Vec<Tensor> =
-            specs.into_iter().map(|spec| Tensor { spec, data: Bytes::new() }).collect();
+            specs.into_iter().map(|spec| Tensor::new(spec, Bytes::new())).collect();
         Ok(Op::Concat { axis: self.axis, output_layout: None }.check(&pieces)?.outputs.into_vec())
     }
 
@@ -154,7 +152,7 @@ impl Workload {
                 match self.op {
                     Kind::SequencePad => Op::SequencePad {
                         length: Some(rows),
-                        pad_value: Bytes::new(),
+                        pad_value: PadValue::ZERO,
                         truncate: Truncate::Refuse,
                     },
                     _ => Op::SequenceToBatch { reverse: false },

@@ -1,11 +1,11 @@
 //! Kinds of value that several commands' flags take.
 
-use std::{num::NonZero, thread, time::Duration};
+use std::{num::NonZero, path::PathBuf, thread, time::Duration};
 
 use bytesize::ByteSize;
-use clap::{ValueEnum, builder::RangedU64ValueParser};
+use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
 
-use crate::engine::DeviceKind;
+use crate::{catalog::Folders, engine::DeviceKind, memory::system};
 
 const MAX_THREADS: u64 = 1024;
 /// Short enough that adding it to the clock cannot overflow.
@@ -25,6 +25,32 @@ impl Device {
             Self::Cpu => Some(DeviceKind::Cpu),
             Self::Cuda => Some(DeviceKind::Cuda),
         }
+    }
+}
+
+#[derive(Args)]
+pub struct Catalog {
+    /// A folder of .npy and .safetensors files, which requests can name as tables.
+    #[arg(long, env = "TENSORSPLICE_TABLES", value_name = "DIR")]
+    tables: Option<PathBuf>,
+
+    /// A folder of .toml files, which requests can name as recipes.
+    #[arg(long, env = "TENSORSPLICE_RECIPES", value_name = "DIR")]
+    recipes: Option<PathBuf>,
+
+    /// The memory for tables and their keys [default: half of what the process may use]
+    #[arg(long, env = "TENSORSPLICE_TABLE_MEMORY", value_name = "SIZE", value_parser = size)]
+    table_memory: Option<u64>,
+}
+
+impl Catalog {
+    pub fn folders(&self) -> Folders {
+        Folders { tables: self.tables.clone(), recipes: self.recipes.clone() }
+    }
+
+    pub fn table_memory(&self) -> u64 {
+        self.table_memory
+            .unwrap_or_else(|| system::usable_bytes().map_or(1 << 30, |bytes| bytes / 2))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod check;
 mod flags;
 mod serve;
 mod tools;
@@ -13,7 +14,9 @@ use clap::{Parser, error::ErrorKind};
 #[command(name = "tensorsplice", version)]
 enum Command {
     /// Serve gRPC and Prometheus metrics until SIGTERM or SIGINT.
-    Serve(serve::Serve),
+    Serve(Box<serve::Serve>),
+    /// Validate folders of tables and recipes, and point to each mistake.
+    Check(check::Check),
     /// Time the server's own primitives beside a plain copy, with no network.
     Bench(tools::Bench),
     /// Check a device against a naive reference, on seeded random requests of every op.
@@ -27,6 +30,7 @@ pub fn run() -> ExitCode {
     };
     let outcome = match command {
         Command::Serve(command) => command.run(),
+        Command::Check(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Selftest(command) => command.run(),
     };

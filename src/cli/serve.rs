@@ -86,6 +86,18 @@ pub struct Serve {
     #[arg(long, env = "TENSORSPLICE_DRAIN_TIMEOUT", value_name = "TIME", value_parser = flags::time, default_value = "20s")]
     drain_timeout: Duration,
 
+    #[command(flatten)]
+    catalog: flags::Catalog,
+
+    /// The tables to keep on every GPU too, or * for all. Requests that use them then run there.
+    /// [default: all under --device cuda, else none]
+    #[arg(long, env = "TENSORSPLICE_GPU_TABLES", value_name = "NAME", value_delimiter = ',')]
+    gpu_tables: Vec<String>,
+
+    /// Let callers register POSIX shared memory, and so read and write any object that this user may.
+    #[arg(long, env = "TENSORSPLICE_ALLOW_SHARED_MEMORY", value_parser = clap::builder::BoolishValueParser::new())]
+    allow_shared_memory: bool,
+
     /// Serve TLS with this PEM certificate chain.
     #[arg(long, env = "TENSORSPLICE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -133,6 +145,7 @@ impl Serve {
             memory_budget: self.memory_budget.unwrap_or_else(default_budget),
             device_memory: self.device_memory,
             cache_entries: self.cache_entries as usize,
+            shared_memory: self.allow_shared_memory,
             ..engine::Config::unbounded(
                 self.device.kind(),
                 self.workers.unwrap_or_else(flags::cores),
@@ -152,6 +165,12 @@ impl Serve {
                 client_ca: self.tls_client_ca,
             }),
             token_file: self.token_file,
+            folders: self.catalog.folders(),
+            table_memory: self.catalog.table_memory(),
+            gpu_tables: match self.device {
+                Device::Cuda if self.gpu_tables.is_empty() => vec!["*".to_owned()],
+                _ => self.gpu_tables,
+            },
         };
         server::serve(&config, engine)
     }

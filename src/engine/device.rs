@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{DeviceInfo, DeviceKind, Request, cache::Cache, reply::Outputs};
+use super::{DeviceInfo, DeviceKind, cache::Cache, reply::Outputs};
 use crate::{
-    backend::{Backend, Inputs, Work, Worker},
+    backend::{Backend, Target, Targets, Work, Worker},
     error::{Result, error},
-    memory::Buffer,
-    op::{Key, Outline},
-    plan::{Plan, Primitive, Sizes},
+    memory::{Buffer, SharedRange},
+    op::{Key, Stage},
+    plan::{OUTPUT_ALIGN, Plan, Primitive, Sizes},
     scheduler::Workers,
 };
 
@@ -43,35 +43,49 @@ impl<B: Backend> Device<B> {
     }
 }
 
-/// Binds a checked request. Returns its work, its outputs, and whatever came with the primitive.
+/// Binds a stage. Returns its work, its outputs, and whatever came with the primitive.
+/// `regions` has the places of the outputs that do not go in the job's buffer.
 pub fn prepare<T, X>(
-    request: Request,
-    mut outline: Outline,
+    Stage { key, maps, sources, outputs, computed }: Stage,
+    regions: &[Option<SharedRange>],
     primitive: impl FnOnce(Key) -> (Arc<Primitive<T>>, X),
     allocate: impl FnOnce(usize) -> Result<Buffer>,
 ) -> Result<(Work<T>, Outputs, X)> {
-    let binding = request.op.bind(&request.inputs, &mut outline)?;
-    let inputs: Inputs =
-        request.inputs.into_iter().take(outline.key.sources()).map(|input| input.data).collect();
-    let (primitive, extra) = primitive(outline.key);
-    let moved = &outline.outputs[..outline.outputs.len() - binding.computed.len()];
+    let (mut written, mut end) = (Vec::new(), 0);
+    let (mut offsets, mut slots, mut targets) = (Sizes::new(), Sizes::new(), Targets::new());
+    let mut given = computed.iter().peekable();
+    for (at, output) in outputs.iter().enumerate() {
+        offsets.push(end);
+        let target = match regions.get(at) {
+            Some(Some(range)) => Target::Shared(range.clone()),
+            _ => Target::Buffer(std::mem::replace(
+                &mut end,
+                offsets[at] + output.bytes().next_multiple_of(OUTPUT_ALIGN),
+            )),
+        };
+        match given.next_if(|(position, _)| *position == at) {
+            Some((_, bytes)) => written.push((target, bytes)),
+            None => {
+                slots.push(output.bytes());
+                targets.push(target);
+            }
+        }
+    }
+    let (primitive, extra) = primitive(key);
     let plan = Plan::bind(
         primitive,
-        binding.maps,
-        inputs.iter().map(|input| input.len() as u64).collect(),
-        moved.iter().map(|output| output.bytes()).collect(),
+        maps,
+        sources.iter().map(|input| input.len() as u64).collect(),
+        slots,
     )?;
-
-    // Computed outputs follow the moved ones in the same buffer, so that all share one lifetime.
-    let mut offsets = Sizes::from_slice(plan.output_offsets());
-    let mut end = plan.buffer_bytes() as usize;
-    let mut buffer =
-        allocate(end + binding.computed.iter().map(|values| 8 * values.len()).sum::<usize>())?;
-    for values in &binding.computed {
-        offsets.push(end as u64);
-        let words = buffer[end..].as_chunks_mut().0;
-        words.iter_mut().zip(values).for_each(|(word, value)| *word = value.to_le_bytes());
-        end += 8 * values.len();
+    let mut buffer = allocate(end as usize)?;
+    for (target, bytes) in written {
+        match target {
+            Target::Buffer(offset) => {
+                buffer[offset as usize..][..bytes.len()].copy_from_slice(bytes)
+            }
+            Target::Shared(range) => range.write(bytes),
+        }
     }
-    Ok((Work::new(plan, inputs, buffer)?, Outputs { specs: outline.outputs, offsets }, extra))
+    Ok((Work::new(plan, sources, buffer, targets)?, Outputs { specs: outputs, offsets }, extra))
 }

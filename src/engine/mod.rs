@@ -1,9 +1,15 @@
 //! One request's way from checked inputs to outputs: route, reserve, bind, queue, answer.
 
 mod cache;
+#[cfg(test)]
+mod canaries;
+mod course;
 mod device;
 mod lane;
+#[cfg(test)]
+mod program_tests;
 mod reply;
+mod request;
 #[cfg(test)]
 mod tests;
 
@@ -12,30 +18,29 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering},
 };
 
+pub use course::{Course, Next, Ready};
 pub use device::prepare;
 pub use lane::Lane;
 pub use reply::{Outputs, Recipient, Response, Stats, lost};
+pub use request::{Draft, Request, Sharing, Wanted, Work};
 
-use self::{device::Device, reply::Pending};
+use self::{
+    device::Device,
+    reply::{Pending, Running},
+};
 use crate::{
     backend::{
         Backend,
         cpu::Cpu,
         cuda::{self, FaultHook, Gpu, GpuWorker},
     },
-    error::{Error, Result, ensure, error},
-    limits::{MAX_COPIED_OUTPUT_BYTES, MAX_REPLY_OFFSETS},
-    memory::{Budget, Pool, Reservation},
-    op::{Op, Outline},
-    plan::OUTPUT_ALIGN,
+    catalog::Catalog,
+    error::{Error, Result, error},
+    memory::{Budget, Pool, Regions, Reservation},
+    metrics::OpLabel,
+    op::Stage,
     scheduler::Job,
-    tensor::Tensor,
 };
-
-/// The structures that describe one input or output, in the job, the plan and the reply.
-const BYTES_PER_TENSOR: u64 = 512;
-/// An offset takes ten bytes at most on the wire.
-const WIRE_BYTES_PER_OFFSET: u64 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceKind {
@@ -51,6 +56,7 @@ pub struct Config {
     pub memory_budget: u64,
     pub device_memory: u64,
     pub cache_entries: usize,
+    pub shared_memory: bool,
     pub on_fault: FaultHook,
 }
 
@@ -65,41 +71,9 @@ impl Config {
             memory_budget,
             device_memory,
             cache_entries: 1024,
+            shared_memory: false,
             on_fault: Arc::new(|| {}),
         }
-    }
-}
-
-#[derive(Clone)]
-pub struct Request {
-    pub op: Op,
-    pub inputs: Vec<Tensor>,
-    pub device: Option<DeviceKind>,
-}
-
-/// A valid request, and the memory that it needs beside its inputs.
-pub struct Checked {
-    outline: Outline,
-    device: DeviceKind,
-    /// Held until the last byte of the reply is gone.
-    reply_bytes: u64,
-    /// Held until the job has run.
-    job_bytes: u64,
-}
-
-impl Checked {
-    pub fn working_bytes(&self) -> u64 {
-        self.reply_bytes.saturating_add(self.job_bytes)
-    }
-
-    /// Whether building its row tables and LoDs takes about a millisecond or more, so that
-    /// [`Engine::submit`] should not be called on a thread that others are waiting for.
-    pub fn is_slow_to_bind(&self) -> bool {
-        self.outline.table_bytes.saturating_add(8 * self.outline.new_offsets) > 2 << 20
-    }
-
-    pub fn output_bytes(&self) -> u64 {
-        self.outline.outputs.iter().fold(0, |sum, output| sum.saturating_add(output.bytes()))
     }
 }
 
@@ -113,6 +87,8 @@ pub struct DeviceInfo {
 pub struct Engine {
     budget: Arc<Budget>,
     pool: Arc<Pool>,
+    pub catalog: Catalog,
+    regions: Option<Regions>,
     only: Option<DeviceKind>,
     cpu: Device<Cpu>,
     /// Never an empty list: without a GPU, this says why there is none.
@@ -134,6 +110,8 @@ impl Engine {
         Ok(Self {
             budget: Budget::new(config.memory_budget),
             pool: Pool::new(config.memory_budget),
+            catalog: Catalog::empty(),
+            regions: config.shared_memory.then(Regions::default),
             only: config.device,
             cpu: Device::start(
                 "cpu",
@@ -154,6 +132,12 @@ impl Engine {
         &self.pool
     }
 
+    pub fn regions(&self) -> Result<&Regions> {
+        let off =
+            || error!(Unsupported, "shared memory is off; the server needs --allow-shared-memory");
+        self.regions.as_ref().ok_or_else(off)
+    }
+
     pub fn devices(&self) -> Vec<DeviceInfo> {
         let cpu = self.cpu.info(DeviceKind::Cpu, self.cpu.backend.isa.to_string());
         let gpus = self
@@ -165,63 +149,55 @@ impl Engine {
     }
 
     /// The GPUs in use, or why there are none.
-    pub fn gpus(&self) -> Result<impl Iterator<Item = &Gpu>, &Error> {
-        Ok(self.gpus.as_ref()?.iter().map(|device| &*device.backend))
+    pub fn gpus(&self) -> Result<impl Iterator<Item = &Arc<Gpu>>, &Error> {
+        Ok(self.gpus.as_ref()?.iter().map(|device| &device.backend))
     }
 
-    /// Validates and sizes a request. It reads no bytes but those of the op's sizing input.
-    pub fn check(&self, request: &Request) -> Result<Checked> {
-        let device = self
-            .only
-            .filter(|&only| only == DeviceKind::Cuda)
-            .or(request.device)
-            .unwrap_or(DeviceKind::Cpu);
-        if let (DeviceKind::Cuda, Err(why)) = (device, &self.gpus) {
-            return Err(why.clone().within("the request asks for CUDA"));
+    fn route(&self, request: &Request) -> Result<DeviceKind> {
+        let lives_on_gpu = || {
+            request
+                .inputs
+                .iter()
+                .any(|input| input.table.as_ref().is_some_and(|table| table.on_gpu))
+        };
+        let device = (self.only.filter(|&only| only == DeviceKind::Cuda).or(request.device))
+            .unwrap_or_else(|| if lives_on_gpu() { DeviceKind::Cuda } else { DeviceKind::Cpu });
+        match (device, &self.gpus) {
+            (DeviceKind::Cuda, Err(why)) => Err(why.clone().within("the request asks for CUDA")),
+            _ => Ok(device),
         }
-        let outline = request.op.check(&request.inputs)?;
-        let offsets = outline.new_offsets
-            + outline.outputs.iter().map(|output| output.lod().offset_count()).sum::<u64>();
-        ensure!(
-            offsets <= MAX_REPLY_OFFSETS,
-            TooLarge,
-            "the result has {offsets} LoD offsets, but under any flags a reply holds {MAX_REPLY_OFFSETS} at most"
-        );
-        // LoDs that the outputs share with the inputs outlive the request's message, so count too.
-        let mut reply_bytes =
-            offsets * WIRE_BYTES_PER_OFFSET + 8 * (outline.new_offsets + shared_offsets(&outline));
-        for output in &outline.outputs {
-            let framing = BYTES_PER_TENSOR
-                + OUTPUT_ALIGN
-                + output.bytes().min(MAX_COPIED_OUTPUT_BYTES as u64);
-            reply_bytes = reply_bytes.saturating_add(output.bytes() + framing);
-        }
-        let job_bytes =
-            outline.table_bytes.saturating_add(BYTES_PER_TENSOR * request.inputs.len() as u64);
-        Ok(Checked { outline, device, reply_bytes, job_bytes })
     }
 
-    /// Runs a request that has all its bytes. `reservation` covers them and the working bytes.
+    /// Refuses what it can of a request whose bytes are still coming, and sizes the rest.
+    pub fn forecast(&self, request: &Request) -> Result<u64> {
+        self.route(request).and_then(|_| course::forecast(request))
+    }
+
+    /// Starts a request that has all its bytes.
+    pub fn course(&self, request: Request) -> Result<Course> {
+        self.route(&request).map(|device| Course::new(request, device))
+    }
+
     /// A small CPU job is left in `lane`, which the caller runs when it has nothing more to add.
     pub fn submit(
         &self,
-        request: Request,
-        checked: Checked,
+        ready: Ready,
         reservation: Reservation,
         lane: &mut Lane,
         recipient: impl Recipient,
     ) {
-        let Checked { outline, device, reply_bytes, .. } = checked;
-        let pending = Pending::new(recipient, reservation, reply_bytes, device);
+        let Ready { stage, label, device, reply_bytes, sharing, names, earlier } = ready;
+        let pending =
+            Pending { recipient, reservation, reply_bytes, device, sharing, names, earlier };
         match (device, &self.gpus) {
             (DeviceKind::Cpu, _) => {
-                if let Some((job, cost)) = self.job(&self.cpu, request, outline, pending) {
+                if let Some((job, cost)) = self.job(&self.cpu, stage, label, pending) {
                     lane.add(&self.cpu, job, cost);
                 }
             }
             (DeviceKind::Cuda, Ok(gpus)) => {
                 let gpu = self.pick(gpus);
-                if let Some((job, cost)) = self.job(gpu, request, outline, pending) {
+                if let Some((job, cost)) = self.job(gpu, stage, label, pending) {
                     gpu.workers.push(job, cost);
                 }
             }
@@ -237,12 +213,23 @@ impl Engine {
     pub fn run_all(&self, requests: Vec<Request>) -> Vec<Result<Response>> {
         let mut lane = Lane::default();
         let submit = |request: Request| {
-            let checked = self.check(&request)?;
-            let mut reservation = self.budget.reservation();
-            reservation.try_hold(checked.working_bytes())?;
-            let (sender, receiver) = tokio::sync::oneshot::channel();
-            self.submit(request, checked, reservation, &mut lane, sender);
-            Ok(receiver)
+            let (mut course, mut reservation) = (self.course(request)?, self.budget.reservation());
+            loop {
+                let (sender, receiver) = tokio::sync::oneshot::channel();
+                match course.advance(reservation.bytes(), true, &self.pool)? {
+                    Next::Room(bytes) => reservation.try_hold(bytes)?,
+                    Next::Slow => {}
+                    Next::Temporary(ready) => {
+                        self.submit(ready, self.budget.reservation(), &mut lane, sender);
+                        self.run_lane(&mut lane);
+                        course.resume(receiver.blocking_recv().map_err(|_| lost())??);
+                    }
+                    Next::Last(ready) => {
+                        self.submit(ready, reservation, &mut lane, sender);
+                        return Ok(receiver);
+                    }
+                }
+            }
         };
         let receivers: Vec<Result<_>> = requests.into_iter().map(submit).collect();
         self.run_lane(&mut lane);
@@ -263,17 +250,18 @@ impl Engine {
     fn job<B: Backend>(
         &self,
         device: &Device<B>,
-        request: Request,
-        outline: Outline,
+        stage: Stage,
+        label: OpLabel,
         pending: Pending<impl Recipient>,
     ) -> Option<(Job<B::Tuning>, u64)> {
-        let op = request.op.label();
-        let prepared =
-            prepare(request, outline, |key| device.primitive(key), |bytes| self.pool.take(bytes));
-        match prepared {
+        let regions = pending.sharing.as_ref().map_or(&[][..], |sharing| &sharing.outputs);
+        match prepare(stage, regions, |key| device.primitive(key), |bytes| self.pool.take(bytes)) {
             Ok((work, outputs, cache_hit)) => {
-                let cost = device.backend.cost(work.plan());
-                Some((Job::new(work, op, Box::new(pending.expecting(outputs, cache_hit))), cost))
+                let cost = device.backend.cost(&work);
+                Some((
+                    Job::new(work, label, Box::new(Running { pending, outputs, cache_hit })),
+                    cost,
+                ))
             }
             Err(error) => {
                 pending.fail(error);
@@ -281,12 +269,6 @@ impl Engine {
             }
         }
     }
-}
-
-/// The offsets that the outputs' LoDs hold, counting once a LoD that neighbouring outputs share.
-fn shared_offsets(outline: &Outline) -> u64 {
-    let sharing = outline.outputs.chunk_by(|a, b| a.lod().is_shared_with(b.lod()));
-    sharing.map(|outputs| outputs[0].lod().offset_count()).sum()
 }
 
 fn start_gpus(config: &Config) -> Result<Vec<Device<Arc<Gpu>>>> {

@@ -1,19 +1,19 @@
 //! Turns a finished job into a response, and hands it to whoever asked.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
-use super::DeviceKind;
+use super::{DeviceKind, Sharing};
 use crate::{
     error::{Error, Result, error},
-    memory::Reservation,
+    memory::{Reservation, SharedRange},
     op::Specs,
     plan::Sizes,
     scheduler::{Done, Owner},
-    tensor::Tensor,
+    tensor::{Spec, Tensor},
 };
 
 /// A surplus smaller than this is not worth a turn at the budget's lock before the reply is gone.
@@ -22,6 +22,10 @@ const MIN_RETURNED_BYTES: u64 = 64 << 10;
 pub struct Response {
     pub outputs: SmallVec<[Tensor; 1]>,
     pub stats: Stats,
+    /// A program's names for its outputs.
+    pub names: Option<Arc<[String]>>,
+    /// By position, where outputs were written in shared memory. Those have no data here.
+    pub regions: Vec<Option<SharedRange>>,
     /// The outputs' buffer. The request's reservation lasts as long as any slice of it.
     pub memory: Bytes,
 }
@@ -66,48 +70,36 @@ pub struct Outputs {
 }
 
 impl Outputs {
-    pub fn within(self, memory: &Bytes) -> SmallVec<[Tensor; 1]> {
-        let placed = self.specs.into_iter().zip(self.offsets);
-        placed
-            .map(|(spec, at)| Tensor {
-                data: memory.slice(at as usize..(at + spec.bytes()) as usize),
-                spec,
-            })
-            .collect()
+    pub fn within(self, memory: &Bytes, regions: &[Option<SharedRange>]) -> SmallVec<[Tensor; 1]> {
+        let tensor = |(at, (spec, offset)): (usize, (Spec, u64))| {
+            let bytes = if let Some(Some(_)) = regions.get(at) { 0 } else { spec.bytes() };
+            Tensor::new(spec, memory.slice(offset as usize..(offset + bytes) as usize))
+        };
+        self.specs.into_iter().zip(self.offsets).enumerate().map(tensor).collect()
     }
 }
 
 /// A request that has its memory but no job yet.
 pub(super) struct Pending<R> {
-    recipient: R,
-    reservation: Reservation,
-    reply_bytes: u64,
-    device: DeviceKind,
+    pub recipient: R,
+    pub reservation: Reservation,
+    pub reply_bytes: u64,
+    pub device: DeviceKind,
+    pub sharing: Option<Box<Sharing>>,
+    pub names: Option<Arc<[String]>>,
+    pub earlier: Option<Stats>,
 }
 
 pub(super) struct Running<R> {
-    pending: Pending<R>,
-    outputs: Outputs,
-    cache_hit: bool,
+    pub pending: Pending<R>,
+    pub outputs: Outputs,
+    pub cache_hit: bool,
 }
 
 impl<R: Recipient> Pending<R> {
-    pub fn new(
-        recipient: R,
-        reservation: Reservation,
-        reply_bytes: u64,
-        device: DeviceKind,
-    ) -> Self {
-        Self { recipient, reservation, reply_bytes, device }
-    }
-
     pub fn fail(self, error: Error) {
         drop(self.reservation);
         self.recipient.deliver(Err(error));
-    }
-
-    pub fn expecting(self, outputs: Outputs, cache_hit: bool) -> Running<R> {
-        Running { pending: self, outputs, cache_hit }
     }
 }
 
@@ -117,17 +109,28 @@ impl<R: Recipient> Owner for Running<R> {
     }
 
     fn finish(self: Box<Self>, outcome: Result<Done>) {
-        let Done { output, batch_jobs, queue_time, kernel_time } = match outcome {
+        let verified =
+            |done| self.pending.sharing.as_deref().map_or(Ok(()), Sharing::verify).map(|()| done);
+        let Done { output, batch_jobs, queue_time, kernel_time } = match outcome.and_then(verified)
+        {
             Ok(done) => done,
             Err(error) => return self.pending.fail(error),
         };
-        let Pending { recipient, mut reservation, reply_bytes, device } = self.pending;
+        let Pending { recipient, mut reservation, reply_bytes, device, sharing, names, earlier } =
+            self.pending;
         if reservation.bytes() > reply_bytes + MIN_RETURNED_BYTES {
             reservation.shrink_to(reply_bytes);
         }
         let memory = reservation.cover(output);
-        let stats =
+        let mut stats =
             Stats { device, cache_hit: self.cache_hit, batch_jobs, queue_time, kernel_time };
-        recipient.deliver(Ok(Response { outputs: self.outputs.within(&memory), stats, memory }));
+        if let Some(earlier) = earlier {
+            stats.cache_hit &= earlier.cache_hit;
+            stats.queue_time += earlier.queue_time;
+            stats.kernel_time += earlier.kernel_time;
+        }
+        let regions = sharing.map(|sharing| sharing.outputs).unwrap_or_default();
+        let outputs = self.outputs.within(&memory, &regions);
+        recipient.deliver(Ok(Response { outputs, stats, names, regions, memory }));
     }
 }

@@ -2,17 +2,17 @@
 
 use std::sync::mpsc;
 
-use super::*;
+use super::{canaries::only_stage, *};
 use crate::{
     backend::{Task, Worker, cpu::Isa, cpu::Tuning},
     error::Reason,
-    op::{Missing, Pieces, Truncate},
+    op::{Missing, Op, PadValue, Pieces, Truncate},
     plan::{Move, Plan, Primitive, Rows},
     selftest::{
         check,
         generate::{Generator, integers, one_level, request},
     },
-    tensor::{Dtype, Layout, Lod},
+    tensor::{Dtype, Layout, Lod, Tensor},
 };
 
 fn engine(change: impl FnOnce(&mut Config)) -> Engine {
@@ -71,15 +71,23 @@ fn requests_match_the_reference_when_shared_among_workers() {
 }
 
 fn work(request: Request, stale: u8) -> (crate::backend::Work<Tuning>, Outputs) {
-    let outline = request.op.check(&request.inputs).unwrap();
     let primitive = |key: crate::op::Key| {
         (Arc::new(Primitive::new(key.lower(), |pattern| Cpu::detect().tune(pattern))), ())
     };
     let allocate = |bytes: usize| {
         Pool::new(0).take(bytes + 64).map(|mut buffer| (buffer.fill(stale), buffer).1)
     };
-    let (work, outputs, ()) = prepare(request, outline, primitive, allocate).unwrap();
+    let (work, outputs, ()) =
+        prepare(only_stage(&request).unwrap(), &[], primitive, allocate).unwrap();
     (work, outputs)
+}
+
+/// Requests of every op, and programs that need no temporary and move all their outputs.
+fn single_stages(seed: u64, times: usize) -> impl Iterator<Item = Request> {
+    Generator::new(seed).every_op(times).into_iter().filter(|request| {
+        let is_op = matches!(request.work, Work::Op(_));
+        only_stage(request).is_some_and(|stage| is_op || stage.computed.is_empty())
+    })
 }
 
 /// How often the plan's moves write each byte of each output.
@@ -88,8 +96,9 @@ fn count_writes(plan: &Plan<Tuning>) -> Vec<Vec<u32>> {
         plan.output_bytes().iter().map(|&bytes| vec![0; bytes as usize]).collect();
     for (pass, map) in plan.passes() {
         let rows: Vec<u64> = match map.rows() {
-            Rows::Range { dst_first, .. } => (*dst_first..dst_first + map.steps()).collect(),
-            Rows::Index(_) => (0..map.steps()).collect(),
+            Rows::Range { dst_first, .. } | Rows::Index { dst_first, .. } => {
+                (*dst_first..dst_first + map.steps()).collect()
+            }
             Rows::Spans(spans) => {
                 spans.iter().flat_map(|span| span.dst_row..span.dst_row + span.rows).collect()
             }
@@ -116,8 +125,8 @@ fn count_writes(plan: &Plan<Tuning>) -> Vec<Vec<u32>> {
 
 #[test]
 fn plans_write_every_output_byte_once() {
-    for request in Generator::new(11).every_op(100) {
-        let op = request.op.clone();
+    for request in single_stages(11, 100) {
+        let op = request.work.clone();
         assert!(
             count_writes(work(request, 0).0.plan()).concat().iter().all(|&count| count == 1),
             "{op:?}"
@@ -128,7 +137,7 @@ fn plans_write_every_output_byte_once() {
 /// A byte that comes out the same over two different stale values is one that the kernel wrote.
 #[test]
 fn the_parts_of_a_job_write_every_output_byte_once_and_nothing_else() {
-    for request in Generator::new(12).every_op(40) {
+    for request in single_stages(12, 40) {
         let (whole, _) = work(request.clone(), 0);
         let plan = whole.plan();
         let mut writes = vec![0; plan.buffer_bytes() as usize];
@@ -151,7 +160,7 @@ fn the_parts_of_a_job_write_every_output_byte_once_and_nothing_else() {
         for (&offset, &bytes) in plan.output_offsets().iter().zip(plan.output_bytes()) {
             expected[offset as usize..][..bytes as usize].fill(1);
         }
-        assert!(writes == expected, "{:?}", request.op);
+        assert!(writes == expected, "{:?}", request.work);
     }
 }
 
@@ -165,7 +174,7 @@ fn reordered(engine: &Engine, tensor: &Tensor, layout: Layout) -> Tensor {
 fn split_undoes_concat() {
     let (engine, mut generator) = (engine(|_| {}), Generator::new(13));
     for _ in 0..300 {
-        let Request { op: op @ Op::Concat { axis, .. }, inputs, .. } = generator.concat() else {
+        let Request { work: Work::Op(op @ Op::Concat { axis, .. }), inputs, .. } = generator.concat() else {
             unreachable!()
         };
         let extent = |input: &Tensor| {
@@ -241,7 +250,7 @@ fn every_layout_goes_to_every_other_and_back() {
 }
 
 fn pad(length: Option<i64>) -> Op {
-    Op::SequencePad { length, pad_value: Default::default(), truncate: Truncate::Refuse }
+    Op::SequencePad { length, pad_value: PadValue::ZERO, truncate: Truncate::Refuse }
 }
 
 const HUGE: i64 = 1 << 40;
@@ -330,9 +339,17 @@ fn a_worker_survives_a_panic_and_skips_abandoned_jobs() {
         let request =
             request(Op::Stack { axis: 0 }, vec![Generator::new(0).plain(Dtype::Int8, &[3])]);
         let (sender, receiver) = tokio::sync::oneshot::channel();
-        let pending = Pending::new(sender, engine.budget.reservation(), 0, DeviceKind::Cpu);
-        let outline = engine.check(&request).unwrap().outline;
-        (engine.job(&engine.cpu, request, outline, pending).unwrap().0, receiver)
+        let pending = Pending {
+            recipient: sender,
+            reservation: engine.budget.reservation(),
+            reply_bytes: 0,
+            device: DeviceKind::Cpu,
+            sharing: None,
+            names: None,
+            earlier: None,
+        };
+        let job = engine.job(&engine.cpu, only_stage(&request).unwrap(), OpLabel::Stack, pending);
+        (job.unwrap().0, receiver)
     };
     let outcome = |abandoned: usize| {
         (0..abandoned).for_each(|_| {

@@ -4,8 +4,10 @@ mod budget;
 mod buffer;
 mod ledger;
 mod pool;
+mod shared;
 pub mod system;
 
 pub use budget::{Budget, Reservation};
 pub use buffer::{Buffer, SharedBuffer};
-pub use pool::Pool;
+pub use pool::{Pool, map};
+pub use shared::{MAX_REGIONS, Regions, SharedRange};

@@ -108,7 +108,8 @@ impl State {
     }
 }
 
-fn map(bytes: usize) -> io::Result<MmapMut> {
+/// Fresh zeroed pages, which go back to the system when dropped.
+pub fn map(bytes: usize) -> io::Result<MmapMut> {
     let block = MmapMut::map_anon(bytes)?;
     // Huge pages spare faults and TLB misses. They are advice: a kernel without them may refuse.
     #[cfg(target_os = "linux")]

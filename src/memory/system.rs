@@ -17,8 +17,17 @@ pub fn container_limit_bytes() -> Option<u64> {
 
 /// What could be allocated now without swapping, within the container's limit.
 pub fn available_bytes() -> Option<u64> {
+    within_container("MemAvailable:")
+}
+
+/// The machine's memory, or the container's limit if that is less.
+pub fn usable_bytes() -> Option<u64> {
+    within_container("MemTotal:")
+}
+
+fn within_container(field: &str) -> Option<u64> {
     let info = fs::read_to_string("/proc/meminfo").ok()?;
-    let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    let line = info.lines().find_map(|line| line.strip_prefix(field))?;
     let kib: u64 = line.trim().strip_suffix("kB")?.trim().parse().ok()?;
     Some((kib << 10).min(container_limit_bytes().unwrap_or(u64::MAX)))
 }

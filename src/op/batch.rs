@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 
 use smallvec::smallvec;
 
-use super::{Binding, Inferred, key::Form, validate};
+use super::{Binding, Inferred, integers, key::Form, validate};
 use crate::{
     error::Result,
     plan::RowMap,
@@ -39,7 +39,7 @@ pub(super) fn bind_to_batch(inputs: &[Tensor], reverse: bool) -> Binding {
     }
     Binding {
         maps: smallvec![RowMap::index(row_index.clone())],
-        computed: vec![starts, row_index, order],
+        computed: [starts, row_index, order].map(integers::to_bytes).into(),
     }
 }
 

@@ -1,5 +1,7 @@
 //! The second input of a row op: an int32 or int64 vector of indices, counts or lengths.
 
+use bytes::Bytes;
+
 use crate::{
     error::{Result, ensure},
     tensor::{Dtype, Tensor},
@@ -65,4 +67,16 @@ impl<'a> Integers<'a> {
             _ => (&[], self.0.data.as_chunks().0),
         }
     }
+}
+
+/// The bytes of an int64 output.
+pub fn to_bytes(values: Vec<u64>) -> Bytes {
+    struct Words(Vec<u64>);
+
+    impl AsRef<[u8]> for Words {
+        fn as_ref(&self) -> &[u8] {
+            bytemuck::cast_slice(&self.0)
+        }
+    }
+    Bytes::from_owner(Words(values.into_iter().map(u64::to_le).collect()))
 }

@@ -1,6 +1,9 @@
 //! The primitive cache's key: all that decides a plan's moves, and nothing that only counts rows.
 
-use super::splice::{Piece, Splice};
+use super::{
+    program::Fused,
+    splice::{Piece, Splice},
+};
 use crate::{
     error::Result,
     metrics::OpLabel,
@@ -24,6 +27,7 @@ pub(super) enum Form {
         sources: usize,
         fill: Fill,
     },
+    Fused(Fused),
 }
 
 impl Form {
@@ -37,6 +41,7 @@ impl Key {
     pub fn lower(&self) -> Pattern {
         match &self.form {
             Form::Splice(splice) => splice.lower(self.element_bytes),
+            Form::Fused(fused) => fused.lower(),
             Form::Rows { row, sources, fill } => {
                 let row_stride = product(row).saturating_mul(self.element_bytes);
                 let place = |slot| Place { slot, offset: 0, row_stride };
@@ -52,6 +57,7 @@ impl Key {
         match &self.form {
             Form::Splice(splice) => (splice.pieces.capacity() * size_of::<Piece>()) as u64,
             Form::Rows { .. } => 0,
+            Form::Fused(fused) => fused.heap_bytes(),
         }
     }
 
@@ -61,6 +67,7 @@ impl Key {
             Form::Splice(splice) if splice.direction == Direction::Join => splice.pieces.len(),
             Form::Splice(_) => 1,
             Form::Rows { sources, .. } => *sources,
+            Form::Fused(_) => usize::MAX,
         }
     }
 }

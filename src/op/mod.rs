@@ -5,22 +5,32 @@
 //! 2. [`Key::lower`] gives the moves, on a cache miss. It sees the key alone, so a cached
 //!    primitive cannot depend on something that the key leaves out.
 //! 3. [`Op::bind`] builds this call's row maps and LoDs, checking every index.
+//!
+//! A [`Program`] takes each of its steps through the first and the last, and fuses their maps.
 
 mod batch;
 mod concat;
 mod geometry;
 mod integers;
 mod key;
+mod pad_value;
+mod params;
+mod program;
 mod rows;
 mod sequence;
 mod splice;
 mod split;
+mod stage;
 mod validate;
 
 use bytes::Bytes;
 pub use key::Key;
+pub use pad_value::PadValue;
+pub use params::{Param, ParamError};
+pub use program::{Evaluation, NamedStep, Place, Program, Progress};
 use smallvec::{SmallVec, smallvec};
 pub use split::{Like, Pieces};
+pub use stage::{Meter, Pause, Stage};
 
 use self::key::Form;
 use crate::{
@@ -43,7 +53,7 @@ pub enum Op {
     SequenceToBatch { reverse: bool },
     BatchToSequence { reverse: bool, lod: Lod },
     SequenceConcat,
-    SequencePad { length: Option<i64>, pad_value: Bytes, truncate: Truncate },
+    SequencePad { length: Option<i64>, pad_value: PadValue, truncate: Truncate },
     SequenceUnpad,
 }
 
@@ -78,7 +88,14 @@ pub struct Outline {
 pub struct Binding {
     pub maps: RowMaps,
     /// The values of the last outputs, which are computed rather than moved.
-    pub computed: Vec<Vec<u64>>,
+    pub computed: Vec<Bytes>,
+}
+
+impl Outline {
+    /// What [`Op::bind`] allocates at most.
+    pub fn binding_bytes(&self) -> u64 {
+        self.table_bytes.saturating_add(8 * self.new_offsets)
+    }
 }
 
 /// What one family's `check` returns; [`Op::check`] completes the key.
@@ -124,6 +141,12 @@ impl Op {
     /// it can run while they are still arriving.
     pub fn sizing_input(&self) -> Option<usize> {
         matches!(self, Self::RepeatRows | Self::SequenceUnpad).then_some(1)
+    }
+
+    /// The input whose values are read, as indices, counts or lengths.
+    pub fn integer_input(&self) -> Option<usize> {
+        let indexed = matches!(self, Self::GatherRows { .. } | Self::ScatterRows { .. });
+        self.sizing_input().or(indexed.then_some(1))
     }
 
     pub fn check(&self, inputs: &[Tensor]) -> Result<Outline> {

@@ -4,7 +4,7 @@ use smallvec::smallvec;
 
 use super::{Binding, Inferred, Missing, integers::Integers, key::Form, validate};
 use crate::{
-    error::{Error, Result, ensure, error},
+    error::{Error, Result, ensure, error, quoted},
     plan::{BLANK, RowMap, SpanSource, Spans},
     tensor::{Level, Lod, Spec, Tensor},
 };
@@ -22,25 +22,39 @@ pub(super) fn check_gather(inputs: &[Tensor]) -> Result<Inferred> {
 }
 
 pub(super) fn bind_gather(inputs: &[Tensor], missing: Missing) -> Result<Binding> {
-    let rows = inputs[0].spec.shape()[0];
-    let mut index = Integers::new(&inputs[1], "index")?.to_rows();
-    match missing {
-        Missing::Refuse => {
-            check_range(&index, rows, "input 0's row count", "; set missing to get zeros")?
-        }
-        Missing::Zero => {
-            index.iter_mut().for_each(|row| *row = if *row < rows { *row } else { BLANK })
-        }
+    let (rows, table) = (inputs[0].spec.shape()[0], inputs[0].table.as_deref());
+    let (ids, keys) =
+        (Integers::new(&inputs[1], "index")?, table.and_then(|table| table.keys.as_ref()));
+    let mut index = ids.to_rows();
+    match keys {
+        Some(keys) => index.iter_mut().for_each(|id| *id = keys.row(*id as i64).unwrap_or(BLANK)),
+        None => index.iter_mut().for_each(|row| *row = if *row < rows { *row } else { BLANK }),
+    }
+    let absent = index.iter().filter(|&&row| row == BLANK).count();
+    if let Some(table) = table.filter(|_| absent > 0) {
+        table.missing_ids.increment(absent as u64);
+    }
+    if absent > 0 && missing == Missing::Refuse {
+        let at = index.iter().position(|&row| row == BLANK).unwrap_or_default();
+        let why = match table.filter(|_| keys.is_some()) {
+            Some(table) => format!("table {} has no such key", quoted(&table.name)),
+            None => format!("input 0's row count is {rows}"),
+        };
+        let id = ids.iter().nth(at).unwrap_or_default();
+        return Err(error!(
+            IndexOutOfRange,
+            "input 1 (index) has {id} at position {at}, but {why}; set missing to get zeros"
+        ));
     }
     Ok(RowMap::index(index).into())
 }
 
-fn check_range(index: &[u64], rows: u64, bound: &str, advice: &str) -> Result<()> {
+fn check_range(index: &[u64], rows: u64) -> Result<()> {
     match index.iter().position(|&row| row >= rows) {
         None => Ok(()),
         Some(at) => Err(error!(
             IndexOutOfRange,
-            "input 1 (index) has {} at position {at}, but {bound} is {rows}{advice}",
+            "input 1 (index) has {} at position {at}, but the rows parameter is {rows}",
             index[at] as i64
         )),
     }
@@ -69,7 +83,7 @@ fn is_dense(count: u64, rows: u64) -> bool {
 pub(super) fn bind_scatter(inputs: &[Tensor], output: &Spec) -> Result<Binding> {
     let rows = output.shape()[0];
     let index = Integers::new(&inputs[1], "index")?.to_rows();
-    check_range(&index, rows, "the rows parameter", "")?;
+    check_range(&index, rows)?;
     if is_dense(index.len() as u64, rows) {
         let mut sources = vec![BLANK; rows as usize];
         for (at, &row) in (0..).zip(&index) {

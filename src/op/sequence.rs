@@ -3,7 +3,11 @@
 use smallvec::smallvec;
 
 use super::{
-    Binding, Inferred, Truncate, integers::Integers, key::Form, rows::bind_by_lengths, validate,
+    Binding, Inferred, PadValue, Truncate,
+    integers::{self, Integers},
+    key::Form,
+    rows::bind_by_lengths,
+    validate,
 };
 use crate::{
     error::{Result, ensure, error},
@@ -53,19 +57,13 @@ pub(super) fn bind_concat(inputs: &[Tensor], output: &mut Spec) -> Result<Bindin
 pub(super) fn check_pad(
     inputs: &[Tensor],
     length: Option<i64>,
-    pad_value: &[u8],
+    pad_value: &PadValue,
     truncate: Truncate,
 ) -> Result<Inferred> {
     let [input] = validate::inputs(inputs, ["the sequences"])?;
     let level = validate::one_level(input.spec.lod(), "input 0")?;
     let (dtype, (_, row)) = (input.spec.dtype(), validate::rows(input)?);
-    ensure!(
-        pad_value.is_empty() || pad_value.len() as u64 == dtype.bytes(),
-        BadRequest,
-        "pad_value has {} bytes, but one {dtype} has {}",
-        pad_value.len(),
-        dtype.bytes()
-    );
+    let fill = Fill::repeating(&pad_value.element(dtype)?);
     let longest = level.longest();
     let length = match length {
         None => longest,
@@ -82,8 +80,7 @@ pub(super) fn check_pad(
         validate::row_output(dtype, &[count, length], row)?,
         validate::row_output(Dtype::Int64, &[count], &[])?
     ];
-    let form =
-        Form::Rows { row: Shape::joined(&[row])?, sources: 1, fill: Fill::repeating(pad_value) };
+    let form = Form::Rows { row: Shape::joined(&[row])?, sources: 1, fill };
     Ok(Inferred {
         table_bytes: count * (8 + 2 * Spans::BYTES_EACH),
         ..Inferred::new(form, outputs)
@@ -108,7 +105,7 @@ pub(super) fn bind_pad(inputs: &[Tensor], padded: &Spec, truncate: Truncate) -> 
         kept
     };
     let lengths = level.sequences().map(keep).collect();
-    Binding { maps: smallvec![spans.finish()], computed: vec![lengths] }
+    Binding { maps: smallvec![spans.finish()], computed: vec![integers::to_bytes(lengths)] }
 }
 
 pub(super) fn check_unpad(inputs: &[Tensor]) -> Result<Inferred> {

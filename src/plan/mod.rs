@@ -6,6 +6,7 @@
 //! Plan       a primitive, a row map for each pass, slot sizes  one call, checked here
 //! ```
 
+mod compose;
 mod moves;
 mod pattern;
 mod rows;
@@ -14,6 +15,7 @@ mod weave;
 
 use std::sync::Arc;
 
+pub use compose::Composition;
 pub use moves::{Loop, MAX_LOOPS, Move, Place};
 pub use pattern::{Fill, Pass, Pattern, Primitive};
 pub use rows::{BLANK, RowMap, Rows, Span, SpanSource, Spans};
@@ -101,12 +103,12 @@ impl<T> Plan<T> {
         &self.output_bytes
     }
 
-    /// Where each output lies in the output buffer.
+    /// Where each output lies when all are packed in one buffer.
     pub fn output_offsets(&self) -> &[u64] {
         &self.output_offsets
     }
 
-    /// The size of the output buffer.
+    /// The size of that buffer.
     pub fn buffer_bytes(&self) -> u64 {
         self.buffer_bytes
     }

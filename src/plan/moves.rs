@@ -6,14 +6,14 @@ use smallvec::SmallVec;
 pub const MAX_LOOPS: usize = 5;
 
 /// Where a move's first run lies: `offset + row * row_stride` bytes into a slot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Place {
     pub slot: usize,
     pub offset: u64,
     pub row_stride: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Loop {
     pub count: u64,
     pub src_stride: u64,
@@ -22,7 +22,7 @@ pub struct Loop {
 
 /// Sizes here may have saturated, which happens only for tensors with no rows. Binding such a
 /// move to any rows fails the bounds check.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Move {
     /// An input slot, or `None` to write the pass's fill.
     pub src: Option<Place>,

@@ -1,21 +1,24 @@
 //! Row maps: for each step of a pass, the row that it writes and the row that it reads.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 /// In an index, the entry for a row that gets the fill.
 pub const BLANK: u64 = u64::MAX;
 
 /// Destination rows rise with the steps in every form, so no two steps write the same row.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Rows {
     /// Step `i` copies row `src_first + i` to row `dst_first + i`.
     Range {
         src_first: u64,
         dst_first: u64,
     },
-    /// Step `i` copies row `index[i]` to row `i`.
-    Index(Vec<u64>),
-    Spans(Vec<Span>),
+    /// Step `i` copies row `index[i]` to row `dst_first + i`.
+    Index {
+        dst_first: u64,
+        index: Arc<Vec<u64>>,
+    },
+    Spans(Arc<Vec<Span>>),
 }
 
 /// Consecutive steps that write consecutive rows.
@@ -38,7 +41,7 @@ pub enum SpanSource {
 
 /// Rows, and how far they reach on each side. A reach that overflows saturates, and then fails
 /// the plan's bounds check.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct RowMap {
     rows: Rows,
     steps: u64,
@@ -59,10 +62,19 @@ impl RowMap {
     }
 
     pub fn index(index: Vec<u64>) -> Self {
+        Self::index_from(0, index)
+    }
+
+    pub(super) fn index_from(dst_first: u64, index: Vec<u64>) -> Self {
         // Adding one wraps BLANK to zero, so blanks reach no row.
         let src_rows = index.iter().fold(0, |most: u64, row| most.max(row.wrapping_add(1)));
         let steps = index.len() as u64;
-        Self { rows: Rows::Index(index), steps, src_rows, dst_rows: steps }
+        Self {
+            rows: Rows::Index { dst_first, index: Arc::new(index) },
+            steps,
+            src_rows,
+            dst_rows: dst_first.saturating_add(steps),
+        }
     }
 
     pub fn rows(&self) -> &Rows {
@@ -84,7 +96,7 @@ impl RowMap {
     }
 
     /// The same range with every row cut into `fold` rows.
-    pub(super) fn folded(&self, fold: u64) -> Option<Self> {
+    pub fn folded(&self, fold: u64) -> Option<Self> {
         let Rows::Range { src_first, dst_first } = self.rows else { return None };
         Some(Self::range(
             src_first.checked_mul(fold)?,
@@ -153,7 +165,7 @@ impl Spans {
     pub fn finish(self) -> RowMap {
         let dst_rows = self.spans.last().map_or(0, |last| last.dst_row.saturating_add(last.rows));
         RowMap {
-            rows: Rows::Spans(self.spans),
+            rows: Rows::Spans(Arc::new(self.spans)),
             steps: self.steps,
             src_rows: self.src_rows,
             dst_rows,

@@ -4,9 +4,9 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use crate::{
-    engine::Request,
+    engine::{Request, Work},
     limits::MAX_INPUTS,
-    op::{Like, Missing, Op, Pieces, Truncate},
+    op::{Like, Missing, Op, PadValue, Pieces, Truncate},
     tensor::{Dtype, Layout, Level, Lod, Shape, Spec, Tensor},
 };
 
@@ -19,7 +19,7 @@ pub struct Generator {
 }
 
 pub fn request(op: Op, inputs: Vec<Tensor>) -> Request {
-    Request { op, inputs, device: None }
+    Request { work: Work::Op(op), inputs, device: None, sharing: None }
 }
 
 /// An index, counts or lengths input.
@@ -29,6 +29,7 @@ pub fn integers(dtype: Dtype, values: &[i64]) -> Tensor {
             .expect(VALID);
     Tensor {
         spec,
+        table: None,
         data: values
             .iter()
             .flat_map(|value| value.to_le_bytes().into_iter().take(dtype.bytes() as usize))
@@ -50,7 +51,7 @@ impl Generator {
         let skew = self.rng.usize(..16);
         let mut data = vec![0; skew + spec.bytes() as usize];
         self.rng.fill(&mut data);
-        Tensor { spec, data: Bytes::from(data).slice(skew..) }
+        Tensor::new(spec, Bytes::from(data).slice(skew..))
     }
 
     pub fn tensor(&mut self, dtype: Dtype, dims: &[u64], layout: Layout, lod: Lod) -> Tensor {
@@ -99,7 +100,7 @@ impl Generator {
     }
 
     /// Lengths, some of them zero, that add up to `total`.
-    fn partition(&mut self, total: u64, count: usize) -> Vec<i64> {
+    pub fn partition(&mut self, total: u64, count: usize) -> Vec<i64> {
         let mut cuts: Vec<u64> =
             (1..count).map(|_| self.rng.u64(..=total)).chain([0, total]).collect();
         cuts.sort_unstable();
@@ -282,7 +283,10 @@ impl Generator {
         let length = (self.rng.u8(..4) > 0).then(|| self.rng.i64(shortest..longest + 3));
         let pad_value =
             if self.rng.bool() { Bytes::new() } else { self.plain(input.spec.dtype(), &[]).data };
-        request(Op::SequencePad { length, pad_value, truncate }, vec![input])
+        request(
+            Op::SequencePad { length, pad_value: PadValue::Bytes(pad_value), truncate },
+            vec![input],
+        )
     }
 
     fn unpad(&mut self) -> Request {
@@ -297,7 +301,7 @@ impl Generator {
         )
     }
 
-    /// Every op, `times` over, in a random order.
+    /// Every op and two programs, `times` over, in a random order.
     pub fn every_op(&mut self, times: usize) -> Vec<Request> {
         let mut requests = Vec::new();
         for _ in 0..times {
@@ -311,7 +315,13 @@ impl Generator {
                 self.split(true),
                 self.stack(),
             ]);
-            requests.extend([self.gather(), self.scatter(), self.repeat()]);
+            requests.extend([
+                self.gather(),
+                self.scatter(),
+                self.repeat(),
+                self.program(),
+                self.program(),
+            ]);
             requests.extend([
                 to_batch,
                 self.batch_to_sequence(),
@@ -333,7 +343,7 @@ impl Generator {
             let spec =
                 Spec::new(dtype, Shape::joined(&[&[rows, width]]).expect(VALID), Layout::RowMajor)
                     .expect(VALID);
-            Tensor { data: rest.split_to(spec.bytes() as usize), spec }
+            Tensor { data: rest.split_to(spec.bytes() as usize), spec, table: None }
         };
         let concat = request(
             Op::Concat { axis: 1, output_layout: None },

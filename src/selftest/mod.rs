@@ -1,6 +1,7 @@
 //! Checks a device against the reference, through the same engine that serves requests.
 
 pub mod generate;
+mod programs;
 pub mod reference;
 
 use std::io::Write;
@@ -51,7 +52,7 @@ pub fn run(
             "  {name}: {requests} requests match, in batches of up to {largest_batch}"
         )?)
     };
-    stage("every op, mixed", &mut (0..options.rounds).map(|_| generator.every_op(4)))?;
+    stage("every op and programs, mixed", &mut (0..options.rounds).map(|_| generator.every_op(4)))?;
     stage(
         "thousands of pieces",
         &mut generator.crowded().into_iter().map(|request| vec![request]),
@@ -90,7 +91,7 @@ pub fn check(engine: &Engine, device: DeviceKind, requests: &[Request]) -> Resul
 
 /// Fails unless these are exactly the reference's outputs for the request.
 pub fn compare(request: &Request, outputs: &[Tensor]) -> Result<()> {
-    let expected = reference::run(&request.op, &request.inputs)?;
+    let expected = reference::of(request)?;
     let wrong = |what: String| Err(anyhow!("{} gave {what}", describe(request)));
     if outputs.len() != expected.len() {
         return wrong(format!("{} outputs instead of {}", outputs.len(), expected.len()));
@@ -116,7 +117,7 @@ pub fn compare(request: &Request, outputs: &[Tensor]) -> Result<()> {
 }
 
 fn describe(request: &Request) -> String {
-    let op: String = format!("{:?}", request.op).chars().take(200).collect();
+    let op: String = format!("{:?}", request.work).chars().take(200).collect();
     let inputs =
         request.inputs.iter().take(4).map(|Tensor { spec, .. }| {
             format!("{} {} {}", spec.layout(), spec.dtype(), spec.shape())

@@ -2,10 +2,35 @@
 //! lowerings or the kernels, and takes valid requests only.
 
 use crate::{
+    engine::{Request, Work},
     error::Result,
     op::{Op, Pieces, Truncate},
     tensor::{Dtype, Layout, Level, Lod, Shape, Spec, Tensor},
 };
+
+/// A request's outputs. A program's steps are run one by one.
+pub fn of(request: &Request) -> Result<Vec<Tensor>> {
+    of_with(request, run)
+}
+
+/// The same, with another way of running each op.
+pub fn of_with(
+    request: &Request,
+    mut run: impl FnMut(&Op, &[Tensor]) -> Result<Vec<Tensor>>,
+) -> Result<Vec<Tensor>> {
+    let picked =
+        |from: &[Tensor], at: &[usize]| at.iter().map(|&at| from[at].clone()).collect::<Vec<_>>();
+    match &request.work {
+        Work::Op(op) => run(op, &request.inputs),
+        Work::Program(program, positions) => {
+            let mut values = picked(&request.inputs, positions);
+            for step in &program.steps {
+                values.extend(run(&step.op, &picked(&values, &step.inputs))?);
+            }
+            Ok(picked(&values, &program.outputs))
+        }
+    }
+}
 
 pub fn run(op: &Op, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let first = &inputs[0];
@@ -84,7 +109,7 @@ pub fn run(op: &Op, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
             vec![by_rows(first, shape[0], lod.clone(), |row| sources[row as usize])?]
         }
         Op::SequencePad { length, pad_value, truncate } => {
-            pad(first, *length, pad_value, *truncate)?
+            pad(first, *length, &pad_value.element(first.spec.dtype())?, *truncate)?
         }
         Op::SequenceUnpad => vec![unpad(first, &integers(&inputs[1]))?],
     })
@@ -136,7 +161,7 @@ fn build<'a>(
             *at > 0
         });
     }
-    Ok(Tensor { spec, data: data.into() })
+    Ok(Tensor::new(spec, data.into()))
 }
 
 /// The element at an index whose coordinate on one axis is replaced.
@@ -295,5 +320,5 @@ fn integers(tensor: &Tensor) -> Vec<i64> {
 fn vector(values: &[u64]) -> Result<Tensor> {
     let spec =
         Spec::new(Dtype::Int64, Shape::joined(&[&[values.len() as u64]])?, Layout::RowMajor)?;
-    Ok(Tensor { spec, data: values.iter().flat_map(|value| value.to_le_bytes()).collect() })
+    Ok(Tensor::new(spec, values.iter().flat_map(|value| value.to_le_bytes()).collect()))
 }

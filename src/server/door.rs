@@ -37,8 +37,8 @@ pub struct Door {
 }
 
 impl Door {
-    pub fn new(max_connections: u32) -> Arc<Self> {
-        allow_descriptors(u64::from(max_connections) + SPARE_DESCRIPTORS);
+    pub fn new(max_connections: u32, max_regions: usize) -> Arc<Self> {
+        allow_descriptors(u64::from(max_connections) + max_regions as u64 + SPARE_DESCRIPTORS);
         Arc::new(Self {
             max_members: max_connections,
             members: Arc::new(Semaphore::new(max_connections as usize)),

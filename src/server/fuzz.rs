@@ -25,8 +25,9 @@ use super::{
 };
 use crate::{
     engine::{Config, DeviceKind, Engine},
-    error::{Reason, Result},
-    selftest,
+    error::{Reason, Result, ensure},
+    selftest::reference,
+    tensor::Spec,
 };
 
 const BUDGET_BYTES: u64 = 4 << 20;
@@ -59,7 +60,10 @@ pub fn request(data: &[u8]) {
     let Ok(Ok(_)) = prescan::measure(&prescan::RUN_REQUEST, data) else { return };
     let Ok(mut message) = proto::RunRequest::decode(Bytes::copy_from_slice(data)) else { return };
     message.inputs.iter_mut().for_each(fit_data);
-    let Ok(decode::Decoded { request, chunked }) = decode::request(message) else { return };
+    let Ok((request, chunked)) = decode::request(message).and_then(|draft| ENGINE.resolve(draft))
+    else {
+        return;
+    };
     if !chunked.is_empty() {
         return;
     }
@@ -67,25 +71,33 @@ pub fn request(data: &[u8]) {
         Err(error) => assert_ne!(error.reason(), Reason::Internal, "{error}"),
         Ok(response) => {
             // The reference walks every index, even of a tensor with no bytes.
-            let walked = |tensor: &crate::tensor::Tensor| {
-                tensor
-                    .spec
-                    .shape()
-                    .iter()
-                    .fold(1u64, |count, &dim| count.saturating_mul(dim.max(1)))
+            let is_small = |spec: &Spec| {
+                spec.shape().iter().fold(1u64, |count, &dim| count.saturating_mul(dim.max(1)))
+                    <= 1 << 12
             };
-            if request.inputs.iter().chain(&response.outputs).all(|each| walked(each) <= 1 << 12) {
-                selftest::compare(&request, &response.outputs).unwrap();
-            }
+            let expected = reference::of_with(&request, |op, inputs| {
+                let small = inputs
+                    .iter()
+                    .map(|input| &input.spec)
+                    .chain(&op.check(inputs).unwrap().outputs)
+                    .all(is_small);
+                ensure!(small, TooLarge, "the reference would take too long");
+                reference::run(op, inputs)
+            });
+            assert!(expected.ok().is_none_or(|expected| expected[..] == response.outputs[..]));
         }
     }
+}
+
+fn described_bytes(tensor: proto::Tensor) -> Option<u64> {
+    let input = decode::input(tensor).ok()?;
+    Some(Spec::new(input.dtype?, input.shape, input.layout).ok()?.bytes())
 }
 
 /// Repeats or cuts an input's bytes to fit its shape, so that a changed dim gets past that check.
 fn fit_data(input: &mut proto::Tensor) {
     let Some(Payload::Data(data)) = input.payload.clone() else { return };
-    let described = proto::Tensor { payload: Some(Payload::Chunked(true)), ..input.clone() };
-    if let Ok(bytes @ ..=0x10000) = decode::tensor(described).map(|tensor| tensor.spec.bytes()) {
+    if let Some(bytes @ ..=0x10000) = described_bytes(input.clone()) {
         input.payload =
             Some(Payload::Data(data.iter().copied().cycle().take(bytes as usize).collect()));
     }
@@ -134,9 +146,11 @@ fn script(mut data: &[u8]) -> Vec<Bytes> {
             0 | 1 => {
                 run(concat, vec![input(a % 16, action & 8 > 0), input(b % 16, action & 16 > 0)])
             }
-            2 => run(concat, vec![input(a << 14, true)]),
+            2 => run(concat, vec![input(if b < 240 { a } else { a << 14 }, true)]),
             3 => {
-                let counts = Some(Payload::Data((b as i32 * 9000).to_le_bytes().to_vec().into()));
+                let counts = Some(Payload::Data(
+                    (b as i32 * if b < 253 { 1 } else { 5000 }).to_le_bytes().to_vec().into(),
+                ));
                 let counts = proto::Tensor { dtype: 6, payload: counts, ..input(1, false) };
                 run(
                     proto::op::Kind::RepeatRows(Default::default()),
@@ -228,7 +242,7 @@ fn check_replies(wire: Bytes) -> HashMap<u64, usize> {
                 assert!(!owed.contains_key(&id));
                 for output in result.outputs {
                     if output.payload == Some(Payload::Chunked(true)) {
-                        let bytes = decode::tensor(output).unwrap().spec.bytes();
+                        let bytes = described_bytes(output).unwrap();
                         owed.entry(id).or_default().push_back(bytes as usize);
                     }
                 }

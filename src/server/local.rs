@@ -1,11 +1,13 @@
 //! The engine as one I/O thread uses it.
 
-use std::{cell::RefCell, rc::Rc, sync::Arc};
+use std::{cell::RefCell, mem, rc::Rc, sync::Arc};
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, oneshot};
 
+use super::layers::Held;
 use crate::{
-    engine::{Checked, Engine, Lane, Recipient, Request},
+    engine::{self, Engine, Lane, Next, Ready, Recipient, Request, Response},
+    error::Result,
     memory::Reservation,
 };
 
@@ -15,6 +17,14 @@ pub struct Local {
     pub max_message_bytes: usize,
     lane: RefCell<Lane>,
     lane_filled: Notify,
+}
+
+/// How a call waits while its request is prepared.
+pub trait Patience {
+    /// Reserves this much beside the inputs, for a reply that carries `inline_bytes` of data.
+    async fn hold(&mut self, held: &mut Held, working_bytes: u64, inline_bytes: u64) -> Result<()>;
+
+    async fn wait_for<T>(&mut self, event: impl Future<Output = T>) -> Result<T>;
 }
 
 impl Local {
@@ -37,29 +47,74 @@ impl Local {
         local
     }
 
-    pub fn submit(
+    /// Takes a request that has all its bytes to its last job, running any temporaries on the way.
+    pub async fn prepare(
         &self,
         request: Request,
-        checked: Checked,
-        reservation: Reservation,
-        recipient: impl Recipient,
-    ) {
-        if checked.is_slow_to_bind() {
-            let engine = Arc::clone(&self.engine);
-            tokio::task::spawn_blocking(move || {
-                if recipient.is_waiting() {
-                    let mut lane = Lane::default();
-                    engine.submit(request, checked, reservation, &mut lane, recipient);
-                    engine.run_lane(&mut lane);
+        held: &mut Held,
+        patience: &mut impl Patience,
+    ) -> Result<Ready> {
+        let (mut course, pool) = (self.engine.course(request)?, self.engine.pool());
+        let mut next = course.advance(held.room_bytes(), false, pool)?;
+        loop {
+            match next {
+                Next::Last(ready) => return Ok(ready),
+                Next::Room(bytes) => patience.hold(held, bytes, course.inline_bytes()).await?,
+                // The reservation goes wherever the memory does, in case this call is dropped.
+                Next::Slow => {
+                    let (room_bytes, pool, reservation) =
+                        (held.room_bytes(), Arc::clone(pool), self.lend(held));
+                    let turn =
+                        move || (course.advance(room_bytes, true, &pool), course, reservation);
+                    let outcome;
+                    (outcome, course, held.reservation) = patience
+                        .wait_for(tokio::task::spawn_blocking(turn))
+                        .await?
+                        .map_err(|_| engine::lost())?;
+                    next = outcome?;
+                    continue;
                 }
-            });
-            return;
+                Next::Temporary(ready) => {
+                    let (sender, receiver) = oneshot::channel();
+                    self.submit(
+                        ready,
+                        self.engine.budget().reservation(),
+                        Interim(sender, self.lend(held)),
+                    );
+                    let outcome;
+                    (outcome, held.reservation) =
+                        patience.wait_for(receiver).await?.map_err(|_| engine::lost())?;
+                    course.resume(outcome?);
+                }
+            }
+            next = course.advance(held.room_bytes(), false, pool)?;
         }
+    }
+
+    fn lend(&self, held: &mut Held) -> Reservation {
+        mem::replace(&mut held.reservation, self.engine.budget().reservation())
+    }
+
+    pub fn submit(&self, ready: Ready, reservation: Reservation, recipient: impl Recipient) {
         let lane = &mut *self.lane.borrow_mut();
         let was_empty = lane.is_empty();
-        self.engine.submit(request, checked, reservation, lane, recipient);
+        self.engine.submit(ready, reservation, lane, recipient);
         if was_empty && !lane.is_empty() {
             self.lane_filled.notify_one();
         }
+    }
+}
+
+/// Brings a request's reservation back with its temporary.
+struct Interim(oneshot::Sender<(Result<Response>, Reservation)>, Reservation);
+
+impl Recipient for Interim {
+    fn is_waiting(&self) -> bool {
+        !self.0.is_closed()
+    }
+
+    fn deliver(self, outcome: Result<Response>) {
+        // A receiver that has gone wants nothing.
+        let _ = self.0.send((outcome, self.1));
     }
 }

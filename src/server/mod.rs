@@ -39,7 +39,9 @@ use self::{
     transport::{Allowance, Listener, Settings},
 };
 use crate::{
+    catalog::{Folders, GpuTables, TableLoader},
     engine::{self, Engine},
+    memory::MAX_REGIONS,
     metrics,
 };
 
@@ -60,6 +62,9 @@ pub struct Config {
     pub drain_timeout: Duration,
     pub tls: Option<TlsFiles>,
     pub token_file: Option<PathBuf>,
+    pub folders: Folders,
+    pub table_memory: u64,
+    pub gpu_tables: Vec<String>,
 }
 
 pub fn serve(config: &Config, engine: engine::Config) -> Result<()> {
@@ -78,12 +83,14 @@ async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
         allowance: Allowance::beside(engine.memory_budget),
     });
     let auth = Arc::new(auth(config)?);
+    config.folders.check_readable()?;
     let (listeners, scrapes) = bind(config).await?;
     let recorder = metrics::install()?;
     let device_lost = CancellationToken::new();
     let lost = device_lost.clone();
     engine.on_fault = Arc::new(move || lost.cancel());
     let (threads, engine) = (engine.workers, Arc::new(Engine::start(&engine)?));
+    let tables = table_loader(config, &engine)?;
     let admission = Admission {
         budget: Arc::clone(engine.budget()),
         pool: Arc::clone(engine.pool()),
@@ -96,8 +103,11 @@ async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
     let threads = Arc::new(IoThreads::start(threads, &shared)?);
 
     announce(&shared.engine);
-    let door = Door::new(config.max_connections);
-    shared.standard.report(true).await;
+    let door =
+        Door::new(config.max_connections, shared.engine.regions().map_or(0, |_| MAX_REGIONS));
+    let catalog = &shared.engine.catalog;
+    catalog.watch(&config.folders, tables)?;
+    shared.standard.report(catalog.is_loaded()).await;
     info!(address = %scrapes.local_addr()?, "serving metrics");
     let pages =
         Pages { recorder: recorder.clone(), door: Arc::clone(&door), shared: shared.clone() };
@@ -111,13 +121,20 @@ async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
         info!(%address, tls = config.tls.is_some(), "listening");
         tokio::spawn(Arc::clone(&door).accept(listener, Arc::clone(&threads)));
     }
-    let standard = shared.standard.clone();
-    tokio::spawn(async move {
-        device_lost.cancelled().await;
-        standard.report(false).await;
-    });
+    let report_health = async {
+        if device_lost.run_until_cancelled(catalog.loaded()).await.is_some() {
+            shared.standard.report(true).await;
+            info!("ready");
+            device_lost.cancelled().await;
+        }
+        shared.standard.report(false).await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        () = any_of(&mut signals) => {}
+        () = report_health => {}
+    }
 
-    any_of(&mut signals).await;
     info!("draining");
     shared.standard.report(false).await;
     shared.layers.gate.close();
@@ -136,6 +153,15 @@ async fn any_of([terminate, interrupt]: &mut [Signal; 2]) {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
+}
+
+fn table_loader(config: &Config, engine: &Engine) -> Result<TableLoader> {
+    let mut placed = GpuTables { names: config.gpu_tables.clone(), gpus: Vec::new() };
+    if !placed.names.is_empty() {
+        placed.gpus =
+            engine.gpus().map_err(|why| why.clone().within("--gpu-tables"))?.cloned().collect();
+    }
+    Ok(TableLoader::new(config.table_memory, placed))
 }
 
 fn auth(config: &Config) -> Result<Auth> {

@@ -11,7 +11,6 @@ use super::{
     native,
     standard::Standard,
     transport::Reply,
-    wire::decode::no_shared_memory,
 };
 use crate::error::quoted;
 
@@ -27,9 +26,8 @@ pub fn route(local: &Rc<Local>, standard: &Standard, call: Call<Intake>) -> Answ
             call.link.leaving.clone(),
         ))),
         Method::Describe => Box::pin(native::describe(local, call.body)),
-        Method::RegisterRegion | Method::UnregisterRegion => {
-            now(Reply::failure(no_shared_memory()))
-        }
+        Method::RegisterRegion => Box::pin(native::register_region(local, call.body)),
+        Method::UnregisterRegion => Box::pin(native::unregister_region(local, call.body)),
         Method::HealthCheck | Method::HealthWatch => Box::pin(standard.health(call)),
         Method::Reflection | Method::ReflectionAlpha => now(standard.reflect(call)),
         Method::Unknown => {

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::error::{Result, error, quoted};
+
 /// The discriminants are the schema's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
@@ -52,6 +54,17 @@ impl Dtype {
 
     pub fn from_number(number: i32) -> Option<Self> {
         TABLE.get(usize::try_from(number).ok()?.checked_sub(1)?).map(|row| row.0)
+    }
+
+    /// The schema's spelling, as in `DTYPE_INT8`, is taken too.
+    pub fn from_name(name: &str) -> Result<Self> {
+        let lower = name.to_ascii_lowercase();
+        Self::all().find(|dtype| dtype.name() == lower.trim_start_matches("dtype_")).ok_or_else(
+            || {
+                let names = TABLE.map(|row| row.1).join(", ");
+                error!(BadTensor, "there is no dtype {}; there are {names}", quoted(name))
+            },
+        )
     }
 
     pub fn name(self) -> &'static str {

@@ -20,6 +20,11 @@ pub enum Layout {
 impl Layout {
     pub const ALL: [Self; 4] = [Self::RowMajor, Self::Nhwc, Self::Nchw8c, Self::Nchw16c];
 
+    /// Its name in files and parameters.
+    pub fn key(self) -> &'static str {
+        ["row_major", "nhwc", "nchw8c", "nchw16c"][self as usize]
+    }
+
     /// The channels in a block; 1 where channels are not blocked.
     pub fn block(self) -> u64 {
         match self {

@@ -1,15 +1,21 @@
 //! Tensors and their parts: types that are checked when built, and trusted after.
 
 mod dtype;
+mod input;
 mod layout;
 mod lod;
 mod shape;
+mod table;
+
+use std::sync::Arc;
 
 use bytes::Bytes;
 pub use dtype::Dtype;
+pub use input::{Input, NamedRange, Payload};
 pub use layout::Layout;
 pub use lod::{Level, Lod};
 pub use shape::{Shape, product};
+pub use table::{Keys, Table};
 
 use crate::{
     error::{Result, ensure, error},
@@ -76,8 +82,27 @@ impl Spec {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Tensor {
     pub spec: Spec,
     pub data: Bytes,
+    /// Set if the server holds it.
+    pub table: Option<Arc<Table>>,
+}
+
+impl Tensor {
+    pub fn new(spec: Spec, data: Bytes) -> Self {
+        Self { spec, data, table: None }
+    }
+
+    /// False for one whose bytes have yet to come or to be built.
+    pub fn has_data(&self) -> bool {
+        self.data.len() as u64 == self.spec.bytes()
+    }
+}
+
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        self.spec == other.spec && self.data == other.data
+    }
 }

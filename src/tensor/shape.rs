@@ -9,7 +9,7 @@ use crate::{
     limits::{MAX_EXTENT, MAX_RANK},
 };
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shape(SmallVec<[u64; 4]>);
 
 /// The product of some dims. It saturates, and is exact whenever a dim is zero, however large the

@@ -12,7 +12,11 @@
     abort();
 }
 
-struct Launch { unsigned char* base; size_t bytes; unsigned long long tasks; unsigned task_count; };
+// A live allocation of device memory, or an empty one.
+struct Block { const unsigned char* start; size_t bytes; };
+static Block device_block(const void* address);
+
+struct Launch { unsigned char* base; unsigned long long tasks; unsigned task_count; };
 
 struct Fiber {
     ucontext_t context;
@@ -31,6 +35,18 @@ static void check_within(const void* address, size_t bytes, size_t alignment, co
     if (uintptr_t(address) % alignment != 0) violation("the kernel used a misaligned word");
 }
 
+// The last two blocks are remembered: a batch's own memory, and a table.
+static thread_local Block recent[2];
+
+static void check_global(const void* address, size_t bytes, size_t alignment) {
+    const auto holds = [=](Block block) { return uintptr_t(address) - uintptr_t(block.start) < block.bytes; };
+    if (!holds(recent[0])) {
+        std::swap(recent[0], recent[1]);
+        if (!holds(recent[0])) recent[0] = device_block(address);
+    }
+    check_within(address, bytes, alignment, recent[0].start, recent[0].bytes);
+}
+
 static void __syncthreads() {
     if (!running) violation("a barrier that not every thread of the block reached");
     swapcontext(&running->context, &scheduler);
@@ -45,7 +61,7 @@ static unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { r
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __shared__ static thread_local
-#define CHECK_GLOBAL(address, bytes_, alignment) check_within(address, bytes_, alignment, launch.base, launch.bytes)
+#define CHECK_GLOBAL(address, bytes_, alignment) check_global(address, bytes_, alignment)
 #define CHECK_SHARED(address, bytes, start) check_within(address, bytes, bytes, start, WEAVE_TILE_BYTES)
 #include "../../src/backend/cuda/kernel.cu"
 
@@ -86,5 +102,6 @@ static void run_block(std::vector<Fiber>& fibers) {
 static void run_grid(Launch arguments, u32 blocks) {
     static thread_local std::vector<Fiber> fibers(THREADS);
     launch = arguments;
+    recent[0] = recent[1] = {};
     for (blockIdx.x = blocks; blockIdx.x-- > 0;) run_block(fibers);
 }

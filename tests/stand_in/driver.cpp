@@ -72,13 +72,18 @@ public:
         free(block);
     }
 
-    // How many bytes of a live block lie at and after an address.
-    size_t room(const u8* address) {
+    Block block_at(const u8* address) {
         std::lock_guard<std::mutex> lock(mutex);
         auto after = blocks.upper_bound(address);
-        if (after == blocks.begin()) return 0;
+        if (after == blocks.begin()) return {};
         const auto& [start, bytes] = *std::prev(after);
-        return address < start + bytes ? start + bytes - address : 0;
+        return address < start + bytes ? Block{start, bytes} : Block{};
+    }
+
+    // How many bytes of a live block lie at and after an address.
+    size_t room(const u8* address) {
+        const Block block = block_at(address);
+        return block.bytes ? block.start + block.bytes - address : 0;
     }
 };
 
@@ -121,6 +126,8 @@ void wait_at_gate() {
 }
 
 }  // namespace
+
+static Block device_block(const void* address) { return device.block_at(static_cast<const u8*>(address)); }
 
 #define CALL() if (auto status = enter(__func__, true)) return *status
 #define CALL_WITHOUT_CONTEXT() if (auto status = enter(__func__, false)) return *status
@@ -196,7 +203,7 @@ Status cuLaunchKernel(void*, u32 blocks, u32 grid_y, u32 grid_z, u32 threads, u3
     const u32 task_count = *static_cast<u32*>(arguments[2]);
     stream->push([=] {
         wait_at_gate();
-        run_grid({base, device.room(base), tasks, task_count}, blocks);
+        run_grid({base, tasks, task_count}, blocks);
     });
     return OK;
 }

@@ -61,11 +61,9 @@ impl Walker<'_> {
     }
 
     fn dst(&self, place: &Place, row: u64) -> *mut u8 {
-        let slot = self.work.plan.output_offsets()[place.slot];
         self.work
-            .output
-            .as_mut_ptr()
-            .wrapping_add((slot + place.offset + row * place.row_stride) as usize)
+            .output_start(place.slot)
+            .wrapping_add((place.offset + row * place.row_stride) as usize)
     }
 
     #[inline(always)]
@@ -92,11 +90,11 @@ impl Walker<'_> {
                         self.span(&moves[*at], span.source, span.dst_row, span.rows);
                     }
                 }
-                (Unit::Single(at), Rows::Index(index)) => {
+                (Unit::Single(at), Rows::Index { dst_first, index }) => {
                     self.gather(
                         &moves[*at],
                         &index[steps.start as usize..steps.end as usize],
-                        steps.start,
+                        dst_first + steps.start,
                     );
                 }
             }

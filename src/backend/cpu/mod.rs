@@ -13,11 +13,8 @@ use std::time::Instant;
 pub use isa::Isa;
 pub use tuning::Tuning;
 
-use super::{Backend, Task, Worker};
-use crate::{
-    error::Result,
-    plan::{Pattern, Plan},
-};
+use super::{Backend, Task, Work, Worker};
+use crate::{error::Result, plan::Pattern};
 
 /// About 100 µs of copying: long enough to repay taking it from the queue, and short enough that
 /// a small job behind it hardly waits.
@@ -46,7 +43,7 @@ impl Backend for Cpu {
     type Tuning = Tuning;
 
     /// Roughly the plan's time, as the bytes that a plain copy would move meanwhile.
-    fn cost(&self, plan: &Plan<Tuning>) -> u64 {
+    fn cost(&self, Work { plan, .. }: &Work<Tuning>) -> u64 {
         let runs: u64 =
             plan.passes().map(|(pass, map)| pass.moves().len() as u64 * (16 + map.steps())).sum();
         plan.moved_bytes() + 2 * runs

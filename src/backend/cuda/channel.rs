@@ -90,6 +90,12 @@ impl Channel {
         })
     }
 
+    /// Copies bytes to the start of some memory.
+    pub fn store(&mut self, bytes: &[u8], memory: &DeviceMemory) -> Result<()> {
+        let queued = self.upload([(0, bytes)].into_iter(), 0, memory);
+        self.stream.wait().and(queued)
+    }
+
     /// Runs an image whose inputs an earlier [`Channel::run`] left in `memory`, and leaves the
     /// outputs there.
     pub fn rerun(&mut self, image: &Image<'_>, memory: &DeviceMemory) -> Result<()> {

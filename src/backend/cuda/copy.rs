@@ -22,7 +22,7 @@ pub fn span_record(span: &Span) -> records::Span {
 pub fn add(out: &mut Records, slots: &Slots<'_>, each: &Move, fill: Fill, map: &RowMap, rows: u64) {
     let (rows_kind, src_row, dst_row) = match *map.rows() {
         Rows::Range { src_first, dst_first } => (RowsKind::Range, src_first, dst_first),
-        Rows::Index(_) => (RowsKind::Index, 0, 0),
+        Rows::Index { dst_first, .. } => (RowsKind::Index, 0, dst_first),
         Rows::Spans(_) => (RowsKind::Spans, 0, 0),
     };
     let (steps, run_bytes, src_row_stride, dst_row_stride) =

@@ -128,6 +128,10 @@ impl DeviceMemory {
         Ok(Self { raw, bytes, context: Arc::clone(context) })
     }
 
+    pub fn start(&self) -> u64 {
+        self.raw
+    }
+
     fn address(&self, offset: u64, bytes: u64) -> sys::CUdeviceptr {
         assert!(offset + bytes <= self.bytes, "a transfer reaches outside device memory");
         self.raw + offset
@@ -236,7 +240,7 @@ impl Stream {
 
     /// `memory` must also hold the image that `launch` came from by the time the kernel starts.
     pub unsafe fn launch(&self, memory: &DeviceMemory, mut launch: Launch) -> Result<()> {
-        let mut base = memory.raw;
+        let mut base = memory.raw - launch.origin;
         let mut arguments: [*mut c_void; 3] = [
             (&raw mut base).cast(),
             (&raw mut launch.tasks).cast(),

@@ -4,20 +4,26 @@ mod channel;
 mod copy;
 mod driver;
 mod image;
+mod placement;
 mod records;
 mod weave;
 mod worker;
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
 
 use cudarc::driver::DriverError;
+use parking_lot::RwLock;
+pub use placement::Placement;
 pub use worker::GpuWorker;
 
 use self::{channel::WINDOW_BYTES, driver::Context, image::SLOT_ALIGN};
-use super::Backend;
+use super::{Backend, Work};
 use crate::{
     error::{Error, Result, ensure, error},
-    plan::{Pattern, Plan, Rows, Unit},
+    plan::{Pattern, Rows, Unit},
 };
 
 /// Each has a stream and an arena, so one batch's transfers overlap the other's kernel.
@@ -32,6 +38,8 @@ pub struct Gpu {
     card: String,
     /// The device memory that one worker may hold.
     worker_bytes: u64,
+    /// The device address of each table, by its host address.
+    placed: RwLock<BTreeMap<usize, u64>>,
     fault: OnceLock<Error>,
     on_fault: FaultHook,
 }
@@ -65,7 +73,15 @@ impl Gpu {
         // A job that the card could never hold is then too large, not something to retry.
         let worker_bytes =
             memory_bytes.min(context.free_bytes().map_err(unusable)?) / WORKERS as u64;
-        Ok(Arc::new(Self { context, name, card, worker_bytes, fault: OnceLock::new(), on_fault }))
+        Ok(Arc::new(Self {
+            context,
+            name,
+            card,
+            worker_bytes,
+            placed: RwLock::default(),
+            fault: OnceLock::new(),
+            on_fault,
+        }))
     }
 
     pub fn name(&self) -> &str {
@@ -110,12 +126,12 @@ impl Backend for Arc<Gpu> {
     type Tuning = Tuning;
 
     /// A generous estimate of the plan's part of an image.
-    fn cost(&self, plan: &Plan<Tuning>) -> u64 {
+    fn cost(&self, Work { plan, inputs, .. }: &Work<Tuning>) -> u64 {
         let padded = |bytes: u64| bytes.next_multiple_of(SLOT_ALIGN);
         let tables = plan.passes().map(|(pass, map)| {
             let rows = match map.rows() {
                 Rows::Range { .. } => 0,
-                Rows::Index(index) => size_of_val(&index[..]),
+                Rows::Index { index, .. } => size_of_val(&index[..]),
                 Rows::Spans(spans) => size_of_val(&spans[..]),
             };
             let records = pass.moves().iter().map(|each| {
@@ -123,7 +139,9 @@ impl Backend for Arc<Gpu> {
             });
             padded(rows as u64) + records.sum::<u64>()
         });
-        let slots = plan.input_bytes().iter().copied().chain([plan.buffer_bytes()]).map(padded);
+        let uploads = inputs.iter().filter(|input| self.address_of(input).is_none());
+        let slots =
+            uploads.map(|input| input.len() as u64).chain([plan.buffer_bytes()]).map(padded);
         slots.chain(tables).sum::<u64>() + plan.moved_bytes() / 128
     }
 

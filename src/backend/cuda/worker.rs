@@ -38,7 +38,7 @@ impl GpuWorker {
 
     /// Runs a batch, and returns it as it then stands on the device, for timing.
     pub fn run_resident<'a>(&'a mut self, batch: &'a [Work<Tuning>]) -> Result<Resident<'a>> {
-        let image = Image::new(batch.iter())?;
+        let image = Image::new(batch.iter(), &self.gpu, 0)?;
         ensure!(image.launch.tiles > 0, BadRequest, "there are no bytes to move");
         let memory = self.memory_for(&image)?;
         self.execute(&image, &memory, batch.iter())?;
@@ -77,15 +77,12 @@ impl GpuWorker {
         let mut outputs = Vec::with_capacity(image.outputs.len());
         for (work, &start) in batch.zip(&image.outputs) {
             // The gaps between outputs hold other callers' old bytes, and are left on the device.
-            for (&offset, &bytes) in work.plan.output_offsets().iter().zip(work.plan.output_bytes())
-            {
-                // SAFETY: a `Work`'s buffer holds its plan's outputs, which do not overlap. A GPU's
+            let slots = work.plan.output_offsets().iter().zip(work.plan.output_bytes());
+            for (slot, (&offset, &bytes)) in slots.enumerate() {
+                // SAFETY: a `Work`'s targets hold its plan's outputs, and do not overlap. A GPU's
                 // jobs are never shared out, so no other thread has this one.
                 let host = unsafe {
-                    std::slice::from_raw_parts_mut(
-                        work.output.as_mut_ptr().add(offset as usize),
-                        bytes as usize,
-                    )
+                    std::slice::from_raw_parts_mut(work.output_start(slot), bytes as usize)
                 };
                 outputs.push((start + offset, host));
             }
@@ -100,11 +97,15 @@ impl GpuWorker {
 impl Worker<Tuning> for GpuWorker {
     fn run(&mut self, batch: &mut [Task<'_, Tuning>]) -> Result<()> {
         let works = batch.iter().map(|task| task.work);
-        let image = Image::new(works.clone())?;
+        let address = self.memory.as_ref().map_or(0, DeviceMemory::start);
+        let mut image = Image::new(works.clone(), &self.gpu, address)?;
         if image.launch.tiles == 0 {
             return self.gpu.check_healthy();
         }
         let memory = self.memory_for(&image)?;
+        if image.is_anchored && memory.start() != address {
+            image = Image::new(works.clone(), &self.gpu, memory.start())?;
+        }
         let kernel_time = self.execute(&image, &memory, works)?;
         self.memory = Some(memory).filter(|memory| memory.bytes <= KEPT_BYTES);
         batch.iter_mut().for_each(|task| task.kernel_time = kernel_time);
@@ -124,7 +125,7 @@ pub struct Resident<'a> {
 impl Resident<'_> {
     /// Encodes the batch, uploads its records, runs it and waits.
     pub fn run(&mut self) -> Result<()> {
-        let image = Image::new(self.batch.iter())?;
+        let image = Image::new(self.batch.iter(), &self.worker.gpu, 0)?;
         self.worker.gpu.guard(self.worker.channel.rerun(&image, &self.memory))
     }
 

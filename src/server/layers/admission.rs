@@ -52,6 +52,13 @@ pub struct Held {
     pub input_bytes: u64,
 }
 
+impl Held {
+    /// What is reserved beside the inputs.
+    pub fn room_bytes(&self) -> u64 {
+        self.reservation.bytes().saturating_sub(self.input_bytes)
+    }
+}
+
 pub enum Admitted {
     /// The reservation covers the message and what decoding it allocates.
     Message(Bytes, Held),

@@ -1,10 +1,11 @@
 //! `Describe`.
 
-use std::rc::Rc;
+use std::{rc::Rc, sync::Arc};
 
 use prost::Message;
 
 use crate::{
+    catalog::{Declared, Dim, Recipe},
     error::Result,
     limits::{
         MAX_CHUNK_BYTES, MAX_IDS_IN_FLIGHT, MAX_INPUTS, MAX_LOD_LEVELS, MAX_OUTPUTS, MAX_RANK,
@@ -16,6 +17,7 @@ use crate::{
         transport::Reply,
         wire::{encode, fields::malformed, frames, proto},
     },
+    tensor::Tensor,
 };
 
 pub async fn describe(local: Rc<Local>, intake: Intake) -> Result<Reply> {
@@ -45,7 +47,38 @@ fn description(local: &Local) -> proto::DescribeResponse {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         devices: devices.collect(),
         limits: Some(limits),
-        tables: Vec::new(),
-        recipes: Vec::new(),
+        tables: local.engine.catalog.tables.snapshot().items.iter().map(table).collect(),
+        recipes: local.engine.catalog.recipes.snapshot().items.iter().map(recipe).collect(),
+        shared_memory: local.engine.regions().is_ok(),
+    }
+}
+
+fn table((name, Tensor { spec, table, .. }): (&String, &Tensor)) -> proto::TableInfo {
+    let on_gpu = table.as_ref().is_some_and(|table| table.on_gpu);
+    proto::TableInfo {
+        name: name.clone(),
+        dtype: spec.dtype() as i32,
+        shape: spec.shape().iter().map(|&dim| dim as i64).collect(),
+        keyed: table.as_ref().is_some_and(|table| table.keys.is_some()),
+        device: if on_gpu { proto::Device::Cuda } else { proto::Device::Cpu }.into(),
+    }
+}
+
+fn recipe((name, recipe): (&String, &Arc<Recipe>)) -> proto::RecipeInfo {
+    let input = |(name, declared): (&str, &Declared)| proto::RecipeInput {
+        name: name.to_owned(),
+        dtype: declared.dtype as i32,
+        shape: declared
+            .dims
+            .iter()
+            .map(|dim| if let Dim::Fixed(size) = dim { *size } else { -1 })
+            .collect(),
+        lod_levels: declared.lod_levels as u32,
+        layout: encode::layout(declared.layout).into(),
+    };
+    proto::RecipeInfo {
+        name: name.clone(),
+        inputs: recipe.declared().map(input).collect(),
+        outputs: recipe.program.output_names.to_vec(),
     }
 }

@@ -4,6 +4,7 @@
 //! saw its length, and would copy every result once more.
 
 mod describe;
+mod regions;
 mod skim;
 mod stream;
 mod stream_reply;
@@ -11,5 +12,6 @@ mod unary;
 mod upload;
 
 pub use describe::describe;
+pub use regions::{register_region, unregister_region};
 pub use stream::stream;
 pub use unary::run;

@@ -22,11 +22,11 @@ use crate::{
     memory::Reservation,
     server::{
         layers::{Admitted, Held, Intake},
-        local::Local,
+        local::{Local, Patience},
         record::Record,
         transport::Source,
         wire::{
-            decode::{self, Decoded},
+            decode,
             fields::malformed,
             frames::Messages,
             prescan,
@@ -133,11 +133,6 @@ impl<S: Source> Reader<S> {
         Ok(())
     }
 
-    async fn hold(&mut self, held: &mut Held, working_bytes: u64) -> Result<()> {
-        let bytes = held.input_bytes.saturating_add(working_bytes);
-        self.intake.hold(&mut held.reservation, bytes, self.may_wait()).await
-    }
-
     async fn take_message(&mut self, length: usize) -> Result<()> {
         let record = Record::start(self.deadline);
         let admitted = self.intake.admit(length, &prescan::STREAM_REQUEST, self.may_wait()).await;
@@ -214,22 +209,20 @@ impl<S: Source> Reader<S> {
             if !self.uploads.is_empty() && self.leaving.is_cancelled() {
                 return Err(shutting_down());
             }
-            decode::request(run)
+            self.local.engine.resolve(decode::request(run)?)
         })();
         match decoded {
             Err(error) => ticket.deliver(Err(error)),
-            Ok(Decoded { request, chunked }) if Upload::bytes(&request, &chunked) == 0 => {
+            Ok((request, chunked)) if Upload::bytes(&request, &chunked) == 0 => {
                 self.submit(request, held, ticket).await
             }
-            Ok(Decoded { request, chunked }) => {
-                match self.admit_upload(request, &chunked, &mut held).await {
-                    Ok(upload) => {
-                        self.owed_bytes += upload.missing_bytes();
-                        self.uploads.insert(id, Uploading { upload, held, ticket });
-                    }
-                    Err(error) => ticket.deliver(Err(error)),
+            Ok((request, chunked)) => match self.admit_upload(request, &chunked, &mut held).await {
+                Ok(upload) => {
+                    self.owed_bytes += upload.missing_bytes();
+                    self.uploads.insert(id, Uploading { upload, held, ticket });
                 }
-            }
+                Err(error) => ticket.deliver(Err(error)),
+            },
         }
         Ok(())
     }
@@ -243,10 +236,7 @@ impl<S: Source> Reader<S> {
         held: &mut Held,
     ) -> Result<Upload> {
         held.input_bytes = held.input_bytes.saturating_add(Upload::bytes(&request, chunked));
-        let sized = request.op.sizing_input().is_none_or(|at| !chunked.contains(&at));
-        let working_bytes =
-            if sized { self.local.engine.check(&request)?.working_bytes() } else { 0 };
-        self.hold(held, working_bytes).await?;
+        self.hold(held, self.local.engine.forecast(&request)?, 0).await?;
         Upload::new(request, chunked, self.local.engine.pool())
     }
 
@@ -280,14 +270,22 @@ impl<S: Source> Reader<S> {
     }
 
     async fn submit(&mut self, request: Request, mut held: Held, ticket: Ticket) {
-        let admitted = async {
-            let checked = self.local.engine.check(&request)?;
-            self.hold(&mut held, checked.working_bytes()).await?;
-            Ok::<_, Error>(checked)
-        };
-        match admitted.await {
-            Ok(checked) => self.local.submit(request, checked, held.reservation, ticket),
+        let local = Rc::clone(&self.local);
+        match local.prepare(request, &mut held, self).await {
+            Ok(ready) => local.submit(ready, held.reservation, ticket),
             Err(error) => ticket.deliver(Err(error)),
         }
+    }
+}
+
+/// The stream is not read meanwhile, which holds its caller back.
+impl<S: Source> Patience for Reader<S> {
+    async fn hold(&mut self, held: &mut Held, working_bytes: u64, _: u64) -> Result<()> {
+        let bytes = held.input_bytes.saturating_add(working_bytes);
+        self.intake.hold(&mut held.reservation, bytes, self.may_wait()).await
+    }
+
+    async fn wait_for<T>(&mut self, event: impl Future<Output = T>) -> Result<T> {
+        self.intake.messages.pause_for(event).await
     }
 }

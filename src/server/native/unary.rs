@@ -10,15 +10,10 @@ use crate::{
     error::{Result, ensure, error},
     server::{
         layers::{Held, Intake},
-        local::Local,
+        local::{Local, Patience},
         record::Record,
         transport::Reply,
-        wire::{
-            decode::{self, Decoded},
-            encode::Outbox,
-            fields::malformed,
-            prescan, proto,
-        },
+        wire::{decode, encode::Outbox, fields::malformed, prescan, proto},
     },
 };
 
@@ -32,12 +27,10 @@ pub async fn run(local: Rc<Local>, intake: Intake, deadline: Option<Instant>) ->
 }
 
 async fn respond(local: &Local, intake: Intake, record: &mut Record) -> Result<Outbox> {
-    let engine = &local.engine;
-    let (message, Held { mut reservation, input_bytes }) =
-        intake.only_message(&prescan::RUN_REQUEST).await?;
+    let (message, mut held) = intake.only_message(&prescan::RUN_REQUEST).await?;
     let message = proto::RunRequest::decode(message).map_err(malformed)?;
     record.op = decode::label(&message);
-    let Decoded { request, chunked } = decode::request(message)?;
+    let (request, chunked) = local.engine.resolve(decode::request(message)?)?;
     if let Some(at) = chunked.first() {
         return Err(error!(
             BadRequest,
@@ -45,15 +38,9 @@ async fn respond(local: &Local, intake: Intake, record: &mut Record) -> Result<O
             record.op.name()
         ));
     }
-    let checked = engine.check(&request)?;
-    let (data_bytes, needed) =
-        (checked.output_bytes(), input_bytes.saturating_add(checked.working_bytes()));
-    engine.budget().check_possible(needed)?;
-    check_reply_size(local, data_bytes)?;
-    reservation.try_hold(needed)?;
-
+    let ready = local.prepare(request, &mut held, &mut Prompt(local)).await?;
     let (sender, receiver) = oneshot::channel();
-    local.submit(request, checked, reservation, sender);
+    local.submit(ready, held.reservation, sender);
     let response = receiver.await.map_err(|_| engine::lost())??;
     // The LoDs' size on the wire is known only now that they are built.
     let mut outbox = Outbox::default();
@@ -69,4 +56,19 @@ fn check_reply_size(local: &Local, bytes: u64) -> Result<()> {
         "a result of {bytes} bytes is over --max-message-size ({limit}); Stream returns it in chunks"
     );
     Ok(())
+}
+
+struct Prompt<'a>(&'a Local);
+
+impl Patience for Prompt<'_> {
+    async fn hold(&mut self, held: &mut Held, working_bytes: u64, inline_bytes: u64) -> Result<()> {
+        let bytes = held.input_bytes.saturating_add(working_bytes);
+        self.0.engine.budget().check_possible(bytes)?;
+        check_reply_size(self.0, inline_bytes)?;
+        held.reservation.try_hold(bytes)
+    }
+
+    async fn wait_for<T>(&mut self, event: impl Future<Output = T>) -> Result<T> {
+        Ok(event.await)
+    }
 }

@@ -43,7 +43,7 @@ impl Upload {
 
     /// Where the next `bytes` of an input go. They count as having come.
     pub fn place(&mut self, tensor: u32, bytes: usize) -> Result<&mut [u8]> {
-        let op = self.request.op.label().name();
+        let op = self.request.work.label().name();
         let Ok(at) = self.inputs.binary_search_by_key(&(tensor as usize), |input| input.position)
         else {
             return Err(error!(
@@ -70,7 +70,7 @@ impl Upload {
     /// The request with its bytes, or an error that names the first input that lacks some.
     pub fn finish(mut self) -> Result<Request, Error> {
         for Arriving { position, buffer, filled } in self.inputs {
-            let (op, needed) = (self.request.op.label().name(), buffer.len());
+            let (op, needed) = (self.request.work.label().name(), buffer.len());
             ensure!(
                 filled == needed,
                 BadTensor,

@@ -1,22 +1,15 @@
-//! Turns a decoded `RunRequest` into the engine's checked types.
+//! Turns a decoded `RunRequest` into the engine's types.
 
 use bytes::Bytes;
 
-use super::proto::{self, op::Kind, run_request::Work, tensor::Payload};
+use super::proto::{self, op::Kind, run_request::Work};
 use crate::{
-    engine::{DeviceKind, Request},
-    error::{Error, Result, ensure, error, quoted},
+    engine::{DeviceKind, Draft, Wanted},
+    error::{Error, Result, ensure, error},
     metrics::OpLabel,
-    op::{Like, Missing, Op, Pieces, Truncate},
-    tensor::{Dtype, Layout, Level, Lod, Shape, Spec, Tensor},
+    op::{Like, Missing, NamedStep, Op, PadValue, Pieces, Truncate},
+    tensor::{Dtype, Input, Layout, Level, Lod, NamedRange, Payload, Shape},
 };
-
-pub struct Decoded {
-    /// A chunked input's data is empty until its chunks have come.
-    pub request: Request,
-    /// The positions of the inputs marked `chunked`.
-    pub chunked: Vec<usize>,
-}
 
 pub fn label(request: &proto::RunRequest) -> OpLabel {
     match &request.work {
@@ -40,41 +33,54 @@ pub fn label(request: &proto::RunRequest) -> OpLabel {
     }
 }
 
-pub fn no_shared_memory() -> Error {
-    error!(Unsupported, "this server has no shared memory")
-}
-
-pub fn request(message: proto::RunRequest) -> Result<Decoded> {
+pub fn request(message: proto::RunRequest) -> Result<Draft> {
     let name = label(&message).name();
-    let kind = match message.work {
-        Some(Work::Op(proto::Op { kind: Some(kind) })) => kind,
-        Some(Work::Program(_)) => {
-            return Err(error!(Unsupported, "this server runs one op a request, not programs"));
+    let work = match message.work {
+        Some(Work::Op(proto::Op { kind: Some(kind) })) => op(kind).map(Wanted::Op),
+        Some(Work::Program(proto::Program { steps, outputs })) => {
+            let steps: Result<_> = steps.into_iter().enumerate().map(step).collect();
+            steps.map(|steps| Wanted::Program { steps, outputs })
         }
-        Some(Work::Recipe(recipe)) => {
-            return Err(error!(NotFound, "there is no recipe {}", quoted(&recipe)));
-        }
+        Some(Work::Recipe(recipe)) => Ok(Wanted::Recipe(recipe)),
         _ => return Err(error!(BadRequest, "the request names no op that this server knows")),
     };
+    let work = work.map_err(|cause| cause.within(name))?;
     let device = match known(message.device, "device")? {
         proto::Device::Unspecified => None,
         proto::Device::Cpu => Some(DeviceKind::Cpu),
         proto::Device::Cuda => Some(DeviceKind::Cuda),
     };
-    if message.output_regions.iter().any(|region| *region != proto::SharedMemory::default()) {
-        return Err(no_shared_memory().within("output_regions"));
-    }
-    let op = op(kind).map_err(|cause| cause.within(name))?;
-    let mut chunked = Vec::new();
     let mut inputs = Vec::with_capacity(message.inputs.len());
-    for (at, input) in message.inputs.into_iter().enumerate() {
-        if input.payload == Some(Payload::Chunked(true)) {
-            chunked.push(at);
-        }
+    for (at, tensor) in message.inputs.into_iter().enumerate() {
         inputs
-            .push(tensor(input).map_err(|cause| cause.within(format_args!("{name}: input {at}")))?);
+            .push(input(tensor).map_err(|cause| cause.within(format_args!("{name}: input {at}")))?);
     }
-    Ok(Decoded { request: Request { op, inputs, device }, chunked })
+    let placed =
+        |range: proto::SharedMemory| (range != Default::default()).then(|| named_range(range));
+    Ok(Draft {
+        work,
+        inputs,
+        device,
+        output_regions: message.output_regions.into_iter().map(placed).collect(),
+    })
+}
+
+fn step(
+    (at, proto::Step { op: given, inputs, outputs }): (usize, proto::Step),
+) -> Result<NamedStep> {
+    let kind = given.and_then(|op| op.kind);
+    let op = kind
+        .ok_or_else(|| error!(BadRequest, "it names no op that this server knows"))
+        .and_then(op);
+    Ok(NamedStep {
+        op: op.map_err(|cause| cause.within(format_args!("step {at}")))?,
+        inputs,
+        outputs,
+    })
+}
+
+fn named_range(proto::SharedMemory { region, offset, size }: proto::SharedMemory) -> NamedRange {
+    NamedRange { region, offset, size }
 }
 
 fn known<E: TryFrom<i32>>(number: i32, field: &str) -> Result<E> {
@@ -127,7 +133,7 @@ fn op(kind: Kind) -> Result<Op> {
         Kind::SequenceConcat(_) => Op::SequenceConcat,
         Kind::SequencePad(op) => Op::SequencePad {
             length: op.length,
-            pad_value: op.pad_value,
+            pad_value: PadValue::Bytes(op.pad_value),
             truncate: match known(op.truncate, "truncate")? {
                 proto::Truncate::Unspecified => Truncate::Refuse,
                 proto::Truncate::KeepFirst => Truncate::KeepFirst,
@@ -167,25 +173,28 @@ fn lod(levels: Vec<proto::LodLevel>) -> Result<Lod> {
     Lod::new(levels.into_iter().enumerate().map(level).collect::<Result<_>>()?)
 }
 
-pub fn tensor(input: proto::Tensor) -> Result<Tensor> {
-    let data = match input.payload {
-        Some(Payload::Data(data)) => Some(data),
-        Some(Payload::Chunked(true)) => None,
-        Some(Payload::Chunked(false)) | None => Some(Bytes::new()),
-        Some(Payload::Table(table)) => {
-            return Err(error!(NotFound, "there is no table {}", quoted(&table)));
-        }
-        Some(Payload::Shared(_)) => return Err(no_shared_memory()),
+pub fn input(tensor: proto::Tensor) -> Result<Input> {
+    use proto::tensor::Payload as Given;
+    let payload = match tensor.payload {
+        Some(Given::Data(data)) => Payload::Data(data),
+        Some(Given::Chunked(true)) => Payload::Chunked,
+        Some(Given::Chunked(false)) | None => Payload::Data(Bytes::new()),
+        Some(Given::Table(table)) => Payload::Table(table),
+        Some(Given::Shared(range)) => Payload::Shared(Box::new(named_range(range))),
     };
-    ensure!(input.dtype != 0, BadTensor, "no dtype is given");
-    let dtype = Dtype::from_number(input.dtype).ok_or_else(|| {
-        error!(BadTensor, "dtype is {}, which this server does not know", input.dtype)
-    })?;
-    let layout = layout(input.layout, "layout")?.unwrap_or_default();
-    let spec =
-        Spec::new(dtype, Shape::from_signed(&input.shape)?, layout)?.with_lod(lod(input.lod)?)?;
-    if let Some(data) = &data {
-        spec.check_data(data.len() as u64)?;
-    }
-    Ok(Tensor { spec, data: data.unwrap_or_default() })
+    let dtype = Dtype::from_number(tensor.dtype);
+    ensure!(
+        dtype.is_some() || tensor.dtype == 0,
+        BadTensor,
+        "dtype is {}, which this server does not know",
+        tensor.dtype
+    );
+    Ok(Input {
+        name: tensor.name,
+        dtype,
+        layout: layout(tensor.layout, "layout")?.unwrap_or_default(),
+        shape: Shape::from_signed(&tensor.shape)?,
+        lod: lod(tensor.lod)?,
+        payload,
+    })
 }

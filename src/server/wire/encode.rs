@@ -18,6 +18,7 @@ use crate::{
     engine::{DeviceKind, Response, Stats},
     error::Error,
     limits::MAX_COPIED_OUTPUT_BYTES,
+    memory::SharedRange,
     tensor::{self, Layout, Spec},
 };
 
@@ -42,6 +43,10 @@ trait Sink {
     fn bytes(&mut self, field: u64, data: &Bytes) {
         self.header(field, data.len());
         self.data(data);
+    }
+
+    fn text(&mut self, field: u64, text: &str) {
+        self.bytes(field, &Bytes::copy_from_slice(text.as_bytes()));
     }
 
     fn nested(&mut self, field: u64, message: &impl Fields) {
@@ -108,26 +113,50 @@ fn encode_lods(outputs: &[tensor::Tensor]) -> Vec<Bytes> {
     encoded
 }
 
-/// A tensor with its encoded LoD, and with its data or else marked `chunked`.
-struct Tensor<'a>(&'a Spec, Option<&'a Bytes>, Option<&'a Bytes>);
+struct Tensor<'a> {
+    name: Option<&'a String>,
+    spec: &'a Spec,
+    /// Encoded.
+    lod: Option<&'a Bytes>,
+    payload: Payload<'a>,
+}
+
+enum Payload<'a> {
+    Data(&'a Bytes),
+    Chunked,
+    Shared(&'a SharedRange),
+}
+
+impl Fields for SharedRange {
+    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
+        sink.text(1, self.region());
+        sink.number(2, self.offset);
+        sink.number(3, self.size());
+    }
+}
 
 impl Fields for Tensor<'_> {
     fn write(&self, sink: &mut (impl Sink + ?Sized)) {
-        let Self(spec, lod, data) = self;
+        let Self { name, spec, lod, payload } = self;
+        name.iter().for_each(|name| sink.text(1, name));
         sink.number(2, spec.dtype() as u64);
         sink.nested(3, &&spec.shape()[..]);
         lod.iter().for_each(|lod| sink.data(lod));
-        let layout = match spec.layout() {
-            Layout::RowMajor => proto::Layout::Unspecified,
-            Layout::Nhwc => proto::Layout::Nhwc,
-            Layout::Nchw8c => proto::Layout::Nchw8c,
-            Layout::Nchw16c => proto::Layout::Nchw16c,
-        };
-        sink.number(5, layout as u64);
-        match data {
-            Some(data) => sink.bytes(6, data),
-            None => sink.number(7, 1),
+        sink.number(5, layout(spec.layout()) as u64);
+        match payload {
+            Payload::Data(data) => sink.bytes(6, data),
+            Payload::Chunked => sink.number(7, 1),
+            Payload::Shared(range) => sink.nested(9, *range),
         }
+    }
+}
+
+pub fn layout(layout: Layout) -> proto::Layout {
+    match layout {
+        Layout::RowMajor => proto::Layout::Unspecified,
+        Layout::Nhwc => proto::Layout::Nhwc,
+        Layout::Nchw8c => proto::Layout::Nchw8c,
+        Layout::Nchw16c => proto::Layout::Nchw16c,
     }
 }
 
@@ -166,14 +195,13 @@ impl Fields for RunResponse<'_> {
         let Self { response, chunked, lods } = self;
         sink.nested(2, &response.stats);
         for (at, output) in response.outputs.iter().enumerate() {
-            sink.nested(
-                1,
-                &Tensor(
-                    &output.spec,
-                    lods.get(at),
-                    chunked.binary_search(&at).is_err().then_some(&output.data),
-                ),
-            );
+            let payload = match response.regions.get(at) {
+                Some(Some(range)) => Payload::Shared(range),
+                _ if chunked.binary_search(&at).is_ok() => Payload::Chunked,
+                _ => Payload::Data(&output.data),
+            };
+            let name = response.names.as_ref().and_then(|names| names.get(at));
+            sink.nested(1, &Tensor { name, spec: &output.spec, lod: lods.get(at), payload });
         }
     }
 }

@@ -13,7 +13,8 @@ use crate::{
 const MESSAGE_BYTES: u64 = 384;
 /// The same for an integer, and once more for lengths that become offsets.
 const INTEGER_BYTES: u64 = 24;
-const STRING_BYTES: u64 = 64;
+/// The same for a string, and for its place in a program's table of names.
+const STRING_BYTES: u64 = 160;
 
 /// The fields of one message that take memory to decode; `bytes` fields share the message's.
 pub struct Schema(&'static [Field]);
@@ -68,9 +69,15 @@ const OP: Schema = Schema(&[
     any(&[3], Kind::Message(&CONCAT_GRAD)),
     any(&[9], Kind::Message(&BATCH_TO_SEQUENCE)),
 ]);
-const STEP: Schema = Schema(&[any(&[1], Kind::Message(&OP)), any(&[2, 3], Kind::Text)]);
-const PROGRAM: Schema =
-    Schema(&[at_most(&[1], Kind::Message(&STEP), MAX_STEPS, "steps"), any(&[2], Kind::Text)]);
+const STEP: Schema = Schema(&[
+    any(&[1], Kind::Message(&OP)),
+    at_most(&[2], Kind::Text, MAX_INPUTS, "input names"),
+    at_most(&[3], Kind::Text, MAX_OUTPUTS, "output names"),
+]);
+const PROGRAM: Schema = Schema(&[
+    at_most(&[1], Kind::Message(&STEP), MAX_STEPS, "steps"),
+    at_most(&[2], Kind::Text, MAX_OUTPUTS, "output names"),
+]);
 pub const RUN_REQUEST: Schema = Schema(&[
     at_most(&[1], Kind::Message(&TENSOR), MAX_INPUTS, "inputs"),
     any(&[2], Kind::Message(&OP)),

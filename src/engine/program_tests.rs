@@ -1,0 +1,161 @@
+//! Programs give the same bytes fused as step by step, and are fused where they can be.
+
+use std::sync::Arc;
+
+use super::{Config, DeviceKind, Engine, Request, Work, canaries::only_stage};
+use crate::{
+    error::Reason,
+    op::{Missing, NamedStep, Op, PadValue, Pieces, Program, Truncate},
+    selftest::{
+        generate::{Generator, integers, one_level, request},
+        reference,
+    },
+    tensor::{Dtype, Layout, Tensor},
+};
+
+fn engine(memory_budget: u64) -> Engine {
+    Engine::start(&Config { memory_budget, ..Config::unbounded(Some(DeviceKind::Cpu), 1) }).unwrap()
+}
+
+/// The inputs are named `0`, `1` and so on. A step is its op, its inputs and its outputs.
+fn program(inputs: &[Tensor], steps: &[(Op, &str, &str)], outputs: &str) -> Request {
+    let names = |list: &str| list.split(' ').map(str::to_owned).collect::<Vec<_>>();
+    let step = |(op, inputs, outputs): &(Op, &str, &str)| NamedStep {
+        op: op.clone(),
+        inputs: names(inputs),
+        outputs: names(outputs),
+    };
+    let numbers: Vec<String> = (0..inputs.len()).map(|at| at.to_string()).collect();
+    let program = Program::new(
+        None,
+        numbers.iter().map(String::as_str),
+        steps.iter().map(step).collect(),
+        names(outputs),
+    );
+    let work = Work::Program(Arc::new(program.unwrap()), (0..inputs.len()).collect());
+    Request { work, inputs: inputs.to_vec(), device: None, sharing: None }
+}
+
+fn concat(axis: i64) -> Op {
+    Op::Concat { axis, output_layout: None }
+}
+
+const GATHER: Op = Op::GatherRows { missing: Missing::Zero };
+
+#[test]
+fn random_programs_give_the_same_bytes_fused_as_step_by_step() {
+    let (engine, mut generator) = (engine(1 << 30), Generator::new(31));
+    let run = |request: Request| {
+        engine.run_all(vec![request]).remove(0).map(|response| response.outputs.into_vec())
+    };
+    let mut fused = 0;
+    for _ in 0..6000 {
+        let whole = generator.program();
+        let outputs = run(whole.clone()).unwrap();
+        let stepwise =
+            reference::of_with(&whole, |op, inputs| run(request(op.clone(), inputs.to_vec())));
+        assert!(
+            outputs == stepwise.unwrap() && outputs == reference::of(&whole).unwrap(),
+            "{:?}",
+            whole.work
+        );
+        fused += usize::from(only_stage(&whole).is_some());
+    }
+    assert!((2000..5000).contains(&fused), "{fused} of the programs needed no temporary");
+    assert_eq!(engine.budget().reserved(), 0);
+}
+
+#[test]
+fn a_fused_primitive_serves_every_row_count() {
+    let (engine, mut generator) = (engine(1 << 30), Generator::new(0));
+    let tables = [generator.plain(Dtype::Int16, &[50, 8]), generator.plain(Dtype::Int16, &[60, 3])];
+    let pad = Op::SequencePad {
+        length: Some(4),
+        pad_value: PadValue::Integer(-1),
+        truncate: Truncate::KeepLast,
+    };
+    for rows in 1..40 {
+        let mut ids =
+            integers(Dtype::Int64, &(0..rows).map(|row| row * 7 % 70).collect::<Vec<_>>());
+        ids.spec
+            .set_lod(one_level(&generator.partition(rows as u64, 1 + rows as usize % 5)))
+            .unwrap();
+        let steps = [
+            (GATHER, "0 2", "a"),
+            (GATHER, "1 2", "b"),
+            (pad.clone(), "a", "c lengths"),
+            (pad.clone(), "b", "d "),
+            (concat(2), "c d", "e"),
+            (Op::SequenceUnpad, "e lengths", "f"),
+        ];
+        let request = program(&[tables[0].clone(), tables[1].clone(), ids], &steps, "e f lengths");
+        let response = engine.run_all(vec![request.clone()]).remove(0).unwrap();
+        assert!(
+            only_stage(&request).is_some()
+                && response.outputs[..] == reference::of(&request).unwrap()
+        );
+        assert!(response.stats.cache_hit || rows == 1, "{rows} rows missed the cache");
+    }
+}
+
+#[test]
+fn a_value_that_is_never_built_may_be_larger_than_the_budget() {
+    let row = Generator::new(0).plain(Dtype::Int64, &[1, 100]);
+    let inputs =
+        [row.clone(), integers(Dtype::Int64, &[1 << 40]), integers(Dtype::Int64, &[(1 << 40) - 1])];
+    let request =
+        program(&inputs, &[(Op::RepeatRows, "0 1", "vast"), (GATHER, "vast 2", "one")], "one");
+    assert_eq!(engine(1 << 20).run_all(vec![request]).remove(0).unwrap().outputs[0].data, row.data);
+}
+
+#[test]
+fn programs_that_double_their_work_at_each_step_run_or_are_refused_but_never_swell() {
+    let byte =
+        Generator::new(0).tensor(Dtype::Uint8, &[1, 1], Layout::RowMajor, one_level(&[0, 1]));
+    let names: Vec<(String, String)> =
+        (0..60).map(|at| (format!("{at} {at}"), (at + 1).to_string())).collect();
+    for (axis, count, fits) in [(1, 18, true), (0, 18, true), (1, 60, false), (0, 60, false)] {
+        let steps: Vec<_> = names[..count]
+            .iter()
+            .map(|(inputs, output)| (concat(axis), &inputs[..], &output[..]))
+            .collect();
+        let request = program(std::slice::from_ref(&byte), &steps, &count.to_string());
+        match engine(64 << 20).run_all(vec![request]).remove(0) {
+            Ok(response) => {
+                assert!(fits && response.outputs[0].data == vec![byte.data[0]; 1 << count])
+            }
+            Err(error) => assert!(!fits && error.reason() == Reason::TooLarge, "{error}"),
+        }
+    }
+}
+
+#[test]
+fn a_temporary_is_freed_once_nothing_needs_it() {
+    let image = Generator::new(0).plain(Dtype::Uint8, &[1, 16, 256, 256]);
+    let names: Vec<(String, String)> =
+        (0..40).map(|at| (at.to_string(), (at + 1).to_string())).collect();
+    let reorder =
+        |at: usize| Op::Concat { axis: 0, output_layout: Some(Layout::ALL[(at + 1) % 4]) };
+    let steps: Vec<_> = names
+        .iter()
+        .enumerate()
+        .map(|(at, names)| (reorder(at), &names.0[..], &names.1[..]))
+        .collect();
+    let request = program(std::slice::from_ref(&image), &steps, "40");
+    assert!(engine(4 << 20).run_all(vec![request]).remove(0).unwrap().outputs[0] == image);
+}
+
+#[test]
+fn a_late_mistake_is_found_before_any_step_runs_and_names_its_step() {
+    let inputs = [Generator::new(0).plain(Dtype::Uint8, &[1, 2, 3, 4])];
+    let reorder = Op::Concat { axis: 0, output_layout: Some(Layout::Nhwc) };
+    let halves = Op::Split { axis: 2, pieces: Pieces::Parts(2), skip: vec![] };
+    let request = program(&inputs, &[(reorder, "0", "a"), (halves, "a", "b c")], "b");
+    let engine = engine(1 << 20);
+    let error =
+        engine.course(request).unwrap().advance(1 << 20, true, engine.pool()).err().unwrap();
+    assert!(
+        error.message().starts_with("program: step 1 (\"b\"): split: input 0 has shape"),
+        "{error}"
+    );
+}

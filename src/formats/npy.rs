@@ -1,0 +1,97 @@
+//! NumPy's `.npy`, versions 1 to 3.
+
+use std::{fs::File, io::Read, path::Path};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use npyz::{DType, Endianness, NpyHeader, Order};
+
+use super::Entry;
+use crate::{
+    error::quoted,
+    tensor::{Dtype, Layout, Shape, Spec},
+};
+
+/// NumPy's own limit. It also keeps the parser's recursion short.
+const MAX_HEADER_BYTES: u64 = 10_000;
+const MAX_BRACKETS: usize = 8;
+
+/// NumPy's letter for each dtype that it has.
+const KINDS: [(char, &[Dtype]); 5] = [
+    ('b', &[Dtype::Bool]),
+    ('i', &[Dtype::Int8, Dtype::Int16, Dtype::Int32, Dtype::Int64]),
+    ('u', &[Dtype::Uint8, Dtype::Uint16, Dtype::Uint32, Dtype::Uint64]),
+    ('f', &[Dtype::Float16, Dtype::Float32, Dtype::Float64]),
+    ('c', &[Dtype::Complex64, Dtype::Complex128]),
+];
+
+/// The file's one tensor, named by its stem, and the offset at which it ends.
+pub fn read_header(file: &File, path: &Path) -> Result<(Vec<Entry>, u64)> {
+    let mut start = Vec::new();
+    file.take(12 + MAX_HEADER_BYTES).read_to_end(&mut start)?;
+    let offset = match *start {
+        [0x93, b'N', b'U', b'M', b'P', b'Y', 1, _, a, b, ..] => {
+            10 + usize::from(u16::from_le_bytes([a, b]))
+        }
+        [0x93, b'N', b'U', b'M', b'P', b'Y', 2 | 3, _, a, b, c, d, ..] => {
+            12 + u32::from_le_bytes([a, b, c, d]) as usize
+        }
+        [0x93, b'N', b'U', b'M', b'P', b'Y', version @ 4..=255, ..] => {
+            bail!("it is .npy version {version}, which is unsupported")
+        }
+        [0x80, ..] => bail!("it is a pickle, which is never loaded; save it with numpy.save"),
+        [b'P', b'K', ..] => {
+            bail!("it is a zip archive such as .npz; save each array with numpy.save")
+        }
+        [] | [0x93, ..] => bail!("it is truncated within its header"),
+        _ => bail!("it is not a .npy file"),
+    };
+    let text =
+        start.get(..offset).context("it is truncated within its header, or that is too long")?;
+    let brackets = text[10..].iter().filter(|byte| b"([{".contains(byte)).count();
+    ensure!(brackets <= MAX_BRACKETS, "its dtype is structured, which is unsupported");
+    let header = NpyHeader::from_reader(text).map_err(|_| anyhow!("its header is not valid"))?;
+    ensure!(!header.uses_pickled_array(), "it holds pickled objects, which are never loaded");
+    let DType::Plain(descr) = header.dtype() else {
+        bail!("its dtype is structured, which is unsupported")
+    };
+    let kind = KINDS.iter().find(|kind| descr.type_char().to_str().starts_with(kind.0));
+    let dtype =
+        kind.and_then(|kind| kind.1.iter().find(|dtype| dtype.bytes() == descr.size_field()));
+    let dtype = dtype.with_context(|| {
+        let descr = quoted(&descr.to_string());
+        format!("its dtype {descr} is unsupported; bfloat16 and float8 need .safetensors")
+    })?;
+    let spec = Spec::new(*dtype, Shape::joined(&[header.shape()])?, Layout::RowMajor)?;
+    let end = offset as u64 + spec.bytes();
+    let entry = Entry {
+        name: path.file_stem().unwrap_or_default().to_string_lossy().into_owned(),
+        offset: offset as u64,
+        big_endian: descr.endianness() == Endianness::Big,
+        column_major: header.order() == Order::Fortran
+            && spec.shape().len() > 1
+            && spec.bytes() > 0,
+        spec,
+    };
+    Ok((vec![entry], end))
+}
+
+/// Reorders from Fortran's order, some rows at a time so that both sides stay in cache.
+pub fn to_row_major(spec: &Spec, from: &[u8], to: &mut [u8]) {
+    const BLOCK_ROWS: usize = 64;
+    let (element, dims) = (spec.dtype().bytes() as usize, spec.shape());
+    let (rows, row_bytes) = (dims[0] as usize, to.len() / dims[0] as usize);
+    for (block, place) in to.chunks_mut(BLOCK_ROWS * row_bytes).enumerate() {
+        for column in 0..row_bytes / element {
+            // A column's number is its index with the last dim fastest; the file has the first fastest.
+            let (_, reversed) =
+                dims[1..].iter().rev().fold((column, 0), |(rest, reversed), &dim| {
+                    (rest / dim as usize, reversed * dim as usize + rest % dim as usize)
+                });
+            let values =
+                from[(reversed * rows + block * BLOCK_ROWS) * element..].chunks_exact(element);
+            for (row, value) in place.chunks_exact_mut(row_bytes).zip(values) {
+                row[column * element..][..element].copy_from_slice(value);
+            }
+        }
+    }
+}

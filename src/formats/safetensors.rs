@@ -1,0 +1,63 @@
+//! `.safetensors`.
+
+use std::{fs::File, io::Read};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use safetensors::{Dtype as Stored, tensor::Metadata};
+
+use super::Entry;
+use crate::{
+    error::quoted,
+    tensor::{Dtype, Layout, Shape, Spec},
+};
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+const DTYPES: [(Stored, Dtype); 16] = [
+    (Stored::BOOL, Dtype::Bool),
+    (Stored::I8, Dtype::Int8),
+    (Stored::U8, Dtype::Uint8),
+    (Stored::I16, Dtype::Int16),
+    (Stored::U16, Dtype::Uint16),
+    (Stored::I32, Dtype::Int32),
+    (Stored::U32, Dtype::Uint32),
+    (Stored::I64, Dtype::Int64),
+    (Stored::U64, Dtype::Uint64),
+    (Stored::F16, Dtype::Float16),
+    (Stored::BF16, Dtype::Bfloat16),
+    (Stored::F32, Dtype::Float32),
+    (Stored::F64, Dtype::Float64),
+    (Stored::C64, Dtype::Complex64),
+    (Stored::F8_E4M3, Dtype::Float8E4m3fn),
+    (Stored::F8_E5M2, Dtype::Float8E5m2),
+];
+
+/// The file's tensors in order of name, and the offset at which the last ends.
+pub fn read_header(mut file: &File, length: u64) -> Result<(Vec<Entry>, u64)> {
+    let mut prefix = [0; 8];
+    file.read_exact(&mut prefix).map_err(|_| anyhow!("it is truncated within its header"))?;
+    let header_bytes = u64::from_le_bytes(prefix);
+    ensure!(header_bytes <= MAX_HEADER_BYTES, "it is not a .safetensors file");
+    ensure!(8 + header_bytes <= length, "it is truncated within its header");
+    let mut header = vec![0; header_bytes as usize];
+    file.read_exact(&mut header)?;
+    let metadata: Metadata = serde_json::from_slice(&header)
+        .map_err(|cause| anyhow!("its header is not valid: {}", quoted(&cause.to_string())))?;
+    let start = 8 + header_bytes;
+    let mut entries = Vec::new();
+    for (name, info) in metadata.tensors() {
+        let spec = || {
+            let known = DTYPES.iter().find(|dtype| dtype.0 == info.dtype);
+            let dtype =
+                known.with_context(|| format!("its dtype {} is unsupported", info.dtype))?.1;
+            let dims: Vec<u64> = info.shape.iter().map(|&dim| dim as u64).collect();
+            anyhow::Ok(Spec::new(dtype, Shape::joined(&[&dims])?, Layout::RowMajor)?)
+        };
+        let spec = spec().with_context(|| format!("tensor {}", quoted(&name)))?;
+        let offset = start.saturating_add(info.data_offsets.0 as u64);
+        entries.push(Entry { name, spec, offset, big_endian: false, column_major: false });
+    }
+    entries.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok((entries, start.saturating_add(metadata.data_len() as u64)))
+}

@@ -1,0 +1,199 @@
+//! Seeded random programs, all valid. Each step is drawn to suit a value that an earlier one gave.
+
+use std::sync::Arc;
+
+use super::{
+    generate::{Generator, integers, one_level},
+    reference,
+};
+use crate::{
+    engine::{Request, Work},
+    op::{Missing, NamedStep, Op, PadValue, Pieces, Program, Truncate},
+    tensor::{Dtype, Layout, Lod, Tensor},
+};
+
+/// Keeps the reference quick.
+const MAX_BYTES: u64 = 30_000;
+
+/// Values are named by their positions.
+struct Builder<'a> {
+    generator: &'a mut Generator,
+    values: Vec<Tensor>,
+    inputs: Vec<usize>,
+    steps: Vec<NamedStep>,
+}
+
+fn names(values: impl IntoIterator<Item = usize>) -> Vec<String> {
+    values.into_iter().map(|value| value.to_string()).collect()
+}
+
+impl Generator {
+    pub fn program(&mut self) -> Request {
+        let (dtype, length) = (self.dtype(), self.rng.usize(1..10));
+        let dims: Vec<u64> = (0..self.rng.usize(1..5)).map(|_| self.rng.u64(1..6)).collect();
+        let mut builder =
+            Builder { generator: self, values: vec![], inputs: vec![], steps: vec![] };
+        let mut latest = builder.ragged(dtype, &dims, 3);
+        while builder.steps.len() < length {
+            let count = builder.values.len();
+            let from =
+                if builder.below(4) > 0 { latest } else { builder.below(count as u64) as usize };
+            if let Some((op, inputs)) = builder.draw(from) {
+                latest = builder.step(op, inputs).unwrap_or(latest);
+            }
+        }
+        let others =
+            (0..builder.below(3)).map(|_| builder.below(builder.values.len() as u64) as usize);
+        let outputs = names([latest].into_iter().chain(others.collect::<Vec<_>>()));
+        let Builder { values, inputs, steps, .. } = builder;
+        let program =
+            Program::new(None, names(inputs.clone()).iter().map(String::as_str), steps, outputs);
+        let work = Work::Program(
+            Arc::new(program.expect("its names resolve")),
+            (0..inputs.len()).collect(),
+        );
+        Request {
+            work,
+            inputs: inputs.iter().map(|&at| values[at].clone()).collect(),
+            device: None,
+            sharing: None,
+        }
+    }
+}
+
+impl Builder<'_> {
+    fn below(&mut self, end: u64) -> u64 {
+        self.generator.rng.u64(..end.max(1))
+    }
+
+    fn input(&mut self, tensor: Tensor) -> usize {
+        self.inputs.push(self.values.len());
+        self.values.push(tensor);
+        self.values.len() - 1
+    }
+
+    fn lod(&mut self, rows: u64, sequences: usize) -> Lod {
+        one_level(&self.generator.partition(rows, sequences))
+    }
+
+    fn ragged(&mut self, dtype: Dtype, dims: &[u64], sequences: usize) -> usize {
+        let lod = self.lod(dims[0], sequences);
+        let tensor = self.generator.tensor(dtype, dims, Layout::RowMajor, lod);
+        self.input(tensor)
+    }
+
+    /// An integer vector: an input, or now and then one that a step computes.
+    fn integers(&mut self, values: &[i64]) -> usize {
+        let (mut whole, cut) =
+            (integers(Dtype::Int32, values), self.below(values.len() as u64) as usize);
+        if self.below(5) == 0 {
+            let halves = [&values[..cut], &values[cut..]]
+                .map(|half| self.input(integers(Dtype::Int64, half)));
+            if let Some(joined) =
+                self.step(Op::Concat { axis: 0, output_layout: None }, halves.into())
+            {
+                return joined;
+            }
+        }
+        whole.spec.set_lod(self.lod(values.len() as u64, 3)).expect("it covers the rows");
+        self.input(whole)
+    }
+
+    /// Another value that can be joined to `from` along an axis, or stacked with it.
+    fn companion(&mut self, from: usize, axis: Option<usize>) -> usize {
+        let spec = self.values[from].spec.clone();
+        let suits = |at: &usize| {
+            let other = &self.values[*at].spec;
+            other.dtype() == spec.dtype()
+                && other.shape().agrees_except(spec.shape(), axis.unwrap_or(usize::MAX))
+        };
+        let known: Vec<usize> = (0..self.values.len()).filter(suits).collect();
+        if self.below(3) > 0 {
+            return known[self.below(known.len() as u64) as usize];
+        }
+        let mut dims = spec.shape().to_vec();
+        axis.into_iter().for_each(|axis| dims[axis] = self.below(5));
+        self.ragged(spec.dtype(), &dims, 3)
+    }
+
+    /// A step on this value, which may turn out not to be valid.
+    fn draw(&mut self, from: usize) -> Option<(Op, Vec<usize>)> {
+        let spec = self.values[from].spec.clone();
+        let (shape, rows) = (spec.shape(), spec.shape()[0]);
+        let axis = self.below(shape.len() as u64) as usize;
+        let coin = self.below(2) == 0;
+        let joined = |builder: &mut Self, axis: Option<usize>| {
+            let mut inputs: Vec<_> =
+                (0..builder.below(4)).map(|_| builder.companion(from, axis)).collect();
+            inputs.insert(builder.below(inputs.len() as u64 + 1) as usize, from);
+            inputs
+        };
+        let drawn = |builder: &mut Self, count: u64, end: u64| {
+            let values: Vec<i64> = (0..count).map(|_| builder.below(end) as i64).collect();
+            vec![from, builder.integers(&values)]
+        };
+        let count = self.below(12);
+        Some(match self.below(16) {
+            0..3 => {
+                (Op::Concat { axis: axis as i64, output_layout: None }, joined(self, Some(axis)))
+            }
+            3 | 4 => {
+                let sections = self.generator.partition(shape[axis], 1 + count as usize % 3);
+                let skip = if count == 5 { vec![1] } else { vec![] };
+                (
+                    Op::Split { axis: axis as i64, pieces: Pieces::Sections(sections), skip },
+                    vec![from],
+                )
+            }
+            5 => (Op::Stack { axis: (axis + usize::from(coin)) as i64 }, joined(self, None)),
+            6 | 7 if coin || rows == 0 => {
+                (Op::GatherRows { missing: Missing::Zero }, drawn(self, count, rows + 2))
+            }
+            6 | 7 => (Op::GatherRows { missing: Missing::Refuse }, drawn(self, count, rows)),
+            8 => {
+                let mut places: Vec<i64> =
+                    (0..(rows + count) as i64 * if count == 11 { 13 } else { 1 }).collect();
+                self.generator.rng.shuffle(&mut places);
+                let op = Op::ScatterRows { rows: places.len() as i64 };
+                (op, vec![from, self.integers(&places[..rows as usize])])
+            }
+            9 => (Op::RepeatRows, drawn(self, rows, if rows < 4 { 30 } else { 4 })),
+            10 | 11 => {
+                let element = self.generator.plain(spec.dtype(), &[]).data;
+                let pad_value = if coin { PadValue::Bytes(element) } else { PadValue::ZERO };
+                let truncate = if count < 6 { Truncate::KeepFirst } else { Truncate::KeepLast };
+                (
+                    Op::SequencePad {
+                        length: (count > 2).then(|| self.below(7) as i64),
+                        pad_value,
+                        truncate,
+                    },
+                    vec![from],
+                )
+            }
+            12 => (Op::SequenceUnpad, drawn(self, rows, shape.get(1)? + 1)),
+            13 if coin => (Op::SequenceToBatch { reverse: count < 6 }, vec![from]),
+            13 => (Op::BatchToSequence { reverse: count < 6, lod: self.lod(rows, 3) }, vec![from]),
+            14 => (Op::SequenceConcat, joined(self, Some(0))),
+            _ => {
+                let output_layout = Some(self.generator.layout(true));
+                (Op::Concat { axis: axis as i64, output_layout }, vec![from])
+            }
+        })
+    }
+
+    /// Adds a step if it is valid and small, and returns its first output.
+    fn step(&mut self, op: Op, inputs: Vec<usize>) -> Option<usize> {
+        let tensors: Vec<Tensor> = inputs.iter().map(|&at| self.values[at].clone()).collect();
+        let outputs = op.check(&tensors).ok()?.outputs;
+        outputs.first().filter(|output| output.bytes() <= MAX_BYTES && output.shape().len() < 6)?;
+        let first = self.values.len();
+        self.values.extend(reference::run(&op, &tensors).ok()?);
+        self.steps.push(NamedStep {
+            op,
+            inputs: names(inputs),
+            outputs: names(first..self.values.len()),
+        });
+        Some(first)
+    }
+}
