@@ -1,4 +1,4 @@
-//! Finds the mistakes in both folders without serving them.
+//! Reads both folders once, and finds their mistakes.
 
 use std::{
     collections::BTreeMap,
@@ -26,18 +26,24 @@ const SAMPLE_BYTES: u64 = 256 << 20;
 
 #[derive(Default)]
 pub struct Report {
-    pub tables: usize,
-    pub recipes: usize,
+    pub tables: Found<Tensor>,
+    pub recipes: Found<Arc<Recipe>>,
     /// Each as `FILE:LINE: cause`, or `FILE: cause`.
     pub mistakes: Vec<String>,
 }
 
-pub fn check(folders: &Folders, tables: TableLoader) -> std::io::Result<Report> {
+pub fn load(folders: &Folders, tables: TableLoader) -> std::io::Result<Report> {
     let mut report = Report::default();
-    let tables = report.load_all(folders.tables.as_deref(), tables)?;
-    let recipes = report.load_all(folders.recipes.as_deref(), RecipeLoader)?;
-    (report.tables, report.recipes) = (tables.len(), recipes.len());
-    for (path, recipe) in recipes.values() {
+    report.tables = report.load_all(folders.tables.as_deref(), tables)?;
+    report.recipes = report.load_all(folders.recipes.as_deref(), RecipeLoader)?;
+    Ok(report)
+}
+
+/// Loads, and also tries each recipe's steps.
+pub fn check(folders: &Folders, tables: TableLoader) -> std::io::Result<Report> {
+    let mut report = load(folders, tables)?;
+    let tables = report.tables.clone();
+    for (path, recipe) in report.recipes.clone().values() {
         let attempt = |size| try_out(recipe, size, folders.tables.is_some().then_some(&tables));
         // A step may suit only some sizes, so a recipe is at fault only if it suits none.
         if let Err(mistake) = attempt(SAMPLE_SIZES[0])
@@ -49,6 +55,7 @@ pub fn check(folders: &Folders, tables: TableLoader) -> std::io::Result<Report> 
     Ok(report)
 }
 
+/// Each item with its file, by name.
 type Found<T> = BTreeMap<String, (PathBuf, T)>;
 
 impl Report {

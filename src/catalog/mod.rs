@@ -17,7 +17,7 @@ use std::{
 };
 
 use anyhow::Context;
-pub use check::check;
+pub use check::{check, load};
 use parking_lot::RwLock;
 pub use recipe::{Declared, Dim, Recipe};
 pub use tables::{GpuTables, TableLoader};
@@ -75,6 +75,14 @@ impl Folders {
 impl Catalog {
     pub fn empty() -> Self {
         Self { tables: Shelf::new("table"), recipes: Shelf::new("recipe") }
+    }
+
+    /// Holds what was loaded once, with no watching.
+    pub fn fill(&self, report: check::Report) {
+        *self.tables.current.write() =
+            Arc::new(report.tables.into_iter().map(|(name, found)| (name, found.1)).collect());
+        *self.recipes.current.write() =
+            Arc::new(report.recipes.into_iter().map(|(name, found)| (name, found.1)).collect());
     }
 
     /// Starts a thread for each folder, so that a large table never holds up a recipe.

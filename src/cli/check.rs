@@ -24,7 +24,7 @@ impl Check {
         let report = catalog::check(&folders, loader)?;
         report.mistakes.iter().for_each(|mistake| eprintln!("{mistake}"));
         ensure!(report.mistakes.is_empty(), "mistakes found: {}", report.mistakes.len());
-        println!("no mistakes; tables: {}, recipes: {}", report.tables, report.recipes);
+        println!("no mistakes; tables: {}, recipes: {}", report.tables.len(), report.recipes.len());
         if folders.tables.is_none() {
             println!("the steps of recipes that use tables are checked only with --tables");
         }

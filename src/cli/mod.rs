@@ -1,13 +1,21 @@
 //! The command line.
 
 mod check;
+mod files;
 mod flags;
+mod load;
+mod ops;
+mod progress;
+mod remote;
 mod serve;
 mod tools;
 
-use std::process::ExitCode;
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
 
-use clap::{Parser, error::ErrorKind};
+use clap::{CommandFactory, Parser, error::ErrorKind};
 
 /// Concatenates, splits and gathers tensors over gRPC, on the CPU or on NVIDIA GPUs.
 #[derive(Parser)]
@@ -17,10 +25,26 @@ enum Command {
     Serve(Box<serve::Serve>),
     /// Validate folders of tables and recipes, and point to each mistake.
     Check(check::Check),
+    /// Join tensor files along an axis, on --server or in this process.
+    Concat(ops::Concat),
+    /// Cut a tensor file along an axis, on --server or in this process.
+    Split(ops::Split),
+    /// Run any op or recipe on tensor files, on --server or in this process.
+    Run(ops::Run),
+    /// Print a server's version, devices, limits, tables and recipes.
+    Describe(remote::Describe),
+    /// Exit with status 0 only if a server is serving.
+    Health(remote::Remote),
+    /// Load a server, check its replies, and print throughput and latency.
+    Load(load::Load),
+    /// Write one of the load scenarios as binary protobuf, for ghz.
+    Payload(load::Payload),
     /// Time the server's own primitives beside a plain copy, with no network.
     Bench(tools::Bench),
     /// Check a device against a naive reference, on seeded random requests of every op.
     Selftest(tools::Selftest),
+    /// Print the script that completes this command in a shell.
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn run() -> ExitCode {
@@ -31,16 +55,39 @@ pub fn run() -> ExitCode {
     let outcome = match command {
         Command::Serve(command) => command.run(),
         Command::Check(command) => command.run(),
+        Command::Concat(command) => command.run(),
+        Command::Split(command) => command.run(),
+        Command::Run(command) => command.run(),
+        Command::Describe(command) => command.run(),
+        Command::Health(remote) => remote.health(),
+        Command::Load(command) => command.run(),
+        Command::Payload(command) => command.run(),
+        Command::Completions { shell } => completions(shell),
         Command::Bench(command) => command.run(),
         Command::Selftest(command) => command.run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
+        // Whoever read the output has had enough of it, as `head` does.
+        Err(error)
+            if error.chain().count() == 1
+                && error
+                    .downcast_ref::<io::Error>()
+                    .is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::FAILURE
+        }
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
         }
     }
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "tensorsplice", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }
 
 /// Prints the help that was asked for, or a mistake in the flags as one line.

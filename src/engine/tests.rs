@@ -174,7 +174,9 @@ fn reordered(engine: &Engine, tensor: &Tensor, layout: Layout) -> Tensor {
 fn split_undoes_concat() {
     let (engine, mut generator) = (engine(|_| {}), Generator::new(13));
     for _ in 0..300 {
-        let Request { work: Work::Op(op @ Op::Concat { axis, .. }), inputs, .. } = generator.concat() else {
+        let Request { work: Work::Op(op @ Op::Concat { axis, .. }), inputs, .. } =
+            generator.concat()
+        else {
             unreachable!()
         };
         let extent = |input: &Tensor| {

@@ -5,9 +5,11 @@ mod safetensors;
 
 use std::{fs::File, os::unix::fs::FileExt, path::Path};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
-use crate::tensor::{Dtype, Spec};
+use bytes::Bytes;
+
+use crate::tensor::{Dtype, Layout, Spec, Tensor};
 
 /// How much is read between two reports of progress.
 const STEP_BYTES: usize = 16 << 20;
@@ -91,6 +93,19 @@ impl TensorFile {
 impl Entry {
     pub fn scratch_bytes(&self) -> u64 {
         if self.column_major { self.spec.bytes() } else { 0 }
+    }
+}
+
+/// The pieces of a file that holds these tensors.
+pub fn encode(path: &Path, tensors: &[(String, Tensor)]) -> Result<Vec<Bytes>> {
+    let plain = tensors.iter().all(|(_, tensor)| tensor.spec.layout() == Layout::RowMajor);
+    ensure!(plain, "a file holds row-major tensors only");
+    match (Format::of(path), tensors) {
+        (Some(Format::Npy), [(_, tensor)]) => {
+            Ok(vec![npy::header(&tensor.spec)?.into(), tensor.data.clone()])
+        }
+        (Some(Format::Safetensors), _) => safetensors::encode(tensors),
+        _ => bail!("it must be a .safetensors file, or a .npy file of one tensor"),
     }
 }
 

@@ -75,6 +75,26 @@ pub fn read_header(file: &File, path: &Path) -> Result<(Vec<Entry>, u64)> {
     Ok((vec![entry], end))
 }
 
+/// A version 1 header, padded as NumPy pads it.
+pub fn header(spec: &Spec) -> Result<Vec<u8>> {
+    let dtype = spec.dtype();
+    let kind = KINDS.iter().find(|kind| kind.1.contains(&dtype));
+    let (letter, _) =
+        kind.with_context(|| format!("NumPy has no {dtype}; write a .safetensors file"))?;
+    let (order, size) = (if dtype.bytes() == 1 { '|' } else { '<' }, dtype.bytes());
+    let dims: String = spec.shape().iter().map(|dim| format!("{dim}, ")).collect();
+    let text = format!(
+        "{{'descr': '{order}{letter}{size}', 'fortran_order': False, 'shape': ({dims}), }}"
+    );
+    let width = (10 + text.len() + 1).next_multiple_of(64) - 11;
+    Ok([
+        &b"\x93NUMPY\x01\x00"[..],
+        &(width as u16 + 1).to_le_bytes(),
+        format!("{text:width$}\n").as_bytes(),
+    ]
+    .concat())
+}
+
 /// Reorders from Fortran's order, some rows at a time so that both sides stay in cache.
 pub fn to_row_major(spec: &Spec, from: &[u8], to: &mut [u8]) {
     const BLOCK_ROWS: usize = 64;

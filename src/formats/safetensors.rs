@@ -3,12 +3,16 @@
 use std::{fs::File, io::Read};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use safetensors::{Dtype as Stored, tensor::Metadata};
+use bytes::Bytes;
+use safetensors::{
+    Dtype as Stored,
+    tensor::{Metadata, TensorInfo},
+};
 
 use super::Entry;
 use crate::{
     error::quoted,
-    tensor::{Dtype, Layout, Shape, Spec},
+    tensor::{Dtype, Layout, Shape, Spec, Tensor},
 };
 
 /// The format's own limit.
@@ -60,4 +64,28 @@ pub fn read_header(mut file: &File, length: u64) -> Result<(Vec<Entry>, u64)> {
     }
     entries.sort_by(|a, b| a.name.cmp(&b.name));
     Ok((entries, start.saturating_add(metadata.data_len() as u64)))
+}
+
+/// The header, then each tensor's bytes.
+pub fn encode(tensors: &[(String, Tensor)]) -> Result<Vec<Bytes>> {
+    // The widest come first, so that every tensor is aligned for readers that map the file.
+    let mut ordered: Vec<_> = tensors.iter().collect();
+    ordered.sort_by_key(|(name, tensor)| (std::cmp::Reverse(tensor.spec.dtype().bytes()), name));
+    ordered.dedup_by_key(|(name, _)| name);
+    let (mut infos, mut end) = (Vec::new(), 0);
+    for (name, Tensor { spec, data, .. }) in &ordered {
+        let known = DTYPES.iter().find(|dtype| dtype.1 == spec.dtype());
+        let (dtype, _) = *known
+            .with_context(|| format!("safetensors has no {}; write a .npy file", spec.dtype()))?;
+        let shape = spec.shape().iter().map(|&dim| dim as usize).collect();
+        infos.push((
+            name.clone(),
+            TensorInfo { dtype, shape, data_offsets: (end, end + data.len()) },
+        ));
+        end += data.len();
+    }
+    let mut header = serde_json::to_vec(&Metadata::new(None, infos)?)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    let start = [&(header.len() as u64).to_le_bytes()[..], &header].concat().into();
+    Ok([start].into_iter().chain(ordered.iter().map(|(_, tensor)| tensor.data.clone())).collect())
 }

@@ -1,5 +1,7 @@
 //! Builds an op from its name and named parameters, as recipes and other protocols give them.
 
+use serde_json::Value;
+
 use super::{Like, Missing, Op, PadValue, Pieces, Truncate};
 use crate::{
     error::{Error, Result, error, quoted},
@@ -14,6 +16,27 @@ pub enum Param {
     Bool(bool),
     Text(String),
     List(Vec<Param>),
+}
+
+impl Param {
+    /// For where every value is text: `1`, `-inf`, `true`, `zero`, `2,3` or `[[2,3],[4,3]]`.
+    pub fn from_text(text: &str) -> Self {
+        fn from_json(value: Value) -> Param {
+            match value {
+                Value::Bool(value) => Param::Bool(value),
+                Value::Array(items) => Param::List(items.into_iter().map(from_json).collect()),
+                other => {
+                    other.as_i64().map_or_else(|| Param::Text(other.to_string()), Param::Integer)
+                }
+            }
+        }
+        let listed =
+            || serde_json::from_str(text).or_else(|_| serde_json::from_str(&format!("[{text}]")));
+        (text.parse().map(Self::Integer).ok())
+            .or_else(|| text.parse().map(Self::Float).ok())
+            .or_else(|| listed().map(from_json).ok())
+            .unwrap_or_else(|| Self::Text(text.to_owned()))
+    }
 }
 
 /// An error, and the name of the parameter that it is about.
@@ -169,7 +192,10 @@ fn integer(param: Param) -> Option<i64> {
 }
 
 fn list<T>(param: Param, each: impl FnMut(Param) -> Option<T>) -> Option<Vec<T>> {
-    if let Param::List(items) = param { items.into_iter().map(each).collect() } else { None }
+    match param {
+        Param::List(items) => items.into_iter().map(each).collect(),
+        lone => [lone].into_iter().map(each).collect(),
+    }
 }
 
 fn like(param: Param) -> Option<Vec<Like>> {

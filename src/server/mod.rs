@@ -28,7 +28,11 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
-pub use transport::{Address, TlsFiles};
+pub use transport::{
+    Address, Coalesced, Io,
+    tls::{self, TlsFiles},
+};
+pub use wire::{decode, encode, frames, proto};
 
 use self::{
     door::Door,

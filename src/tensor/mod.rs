@@ -1,5 +1,6 @@
 //! Tensors and their parts: types that are checked when built, and trusted after.
 
+pub mod companions;
 mod dtype;
 mod input;
 mod layout;

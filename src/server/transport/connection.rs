@@ -70,7 +70,7 @@ impl<S: Service<Request<Incoming>, Response = Reply, Error = Infallible, Future:
 {
 }
 
-trait Io: AsyncRead + AsyncWrite + Unpin {}
+pub trait Io: AsyncRead + AsyncWrite + Unpin {}
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Io for S {}
 

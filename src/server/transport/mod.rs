@@ -8,14 +8,14 @@ mod incoming;
 mod link;
 mod listener;
 mod pace;
-mod tls;
+pub mod tls;
 mod windows;
 
 pub use call::{Reply, deadline_passed, trailers};
-pub use connection::{Accepted, Settings, serve_connection};
+pub use coalesce::Coalesced;
+pub use connection::{Accepted, Io, Settings, serve_connection};
 pub use incoming::{Incoming, Source};
 pub use link::{Link, MAX_STREAM_CALLS};
 pub use listener::{Address, Listener};
 pub use pace::Pace;
-pub use tls::TlsFiles;
 pub use windows::Allowance;

@@ -29,9 +29,7 @@ impl TlsFiles {
         let (cert, key) = (named("--tls-cert", &self.cert), named("--tls-key", &self.key));
         let chain = certificates(&self.cert).context(cert.clone())?;
         let private_key = private_key(&self.key).context(key.clone())?;
-        // It has no post-quantum key exchange, but the provider that does takes minutes to build.
-        #[allow(deprecated)]
-        let provider = Arc::new(crypto::ring::default_provider());
+        let provider = provider();
         let builder = ServerConfig::builder_with_provider(Arc::clone(&provider))
             .with_safe_default_protocol_versions()?;
         let builder = match &self.client_ca {
@@ -57,7 +55,13 @@ impl TlsFiles {
     }
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+// It has no post-quantum key exchange, but the provider that does takes minutes to build.
+#[allow(deprecated)]
+pub fn provider() -> Arc<crypto::CryptoProvider> {
+    Arc::new(crypto::ring::default_provider())
+}
+
+pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let chain: Vec<_> = CertificateDer::pem_slice_iter(text::read(path)?.as_bytes())
         .collect::<Result<_, _>>()
         .map_err(|_| anyhow!("it is not valid PEM"))?;
@@ -65,7 +69,7 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     Ok(chain)
 }
 
-fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
+pub fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
     // The parser's own errors can quote the file.
     PrivateKeyDer::from_pem_slice(text::read(path)?.as_bytes())
         .map_err(|_| anyhow!("it holds no unencrypted PEM private key"))

@@ -1,0 +1,143 @@
+//! `tensorsplice load` and `tensorsplice payload`: their flags, and what they print.
+
+use std::{
+    fs,
+    io::{Write, stdout},
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, value_parser};
+
+use super::{flags, remote::Remote};
+use crate::load::{self, Options, Report, Scenario};
+
+#[derive(Args)]
+pub struct Load {
+    #[arg(long, value_enum, default_value = "small")]
+    scenario: Scenario,
+
+    /// Send on one Stream for each connection, not by Run.
+    #[arg(long)]
+    stream: bool,
+
+    /// Requests in flight, on all connections together.
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65_536), default_value_t = 1)]
+    concurrency: u32,
+
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=4096), default_value_t = 1)]
+    connections: u32,
+
+    /// Start this many requests a second, and count latency from when each was due. Without it, each
+    /// reply starts the next request.
+    #[arg(long, value_name = "PER_SECOND", value_parser = rate)]
+    rate: Option<f64>,
+
+    /// Stop after this many requests.
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..), default_value_t = 100_000_000)]
+    count: u64,
+
+    /// Start no request after this long.
+    #[arg(long, value_name = "TIME", value_parser = flags::positive_time, default_value = "10s")]
+    duration: Duration,
+
+    /// Have outputs written to shared memory.
+    #[arg(long)]
+    shared_memory: bool,
+
+    /// The server's folder of tables, to check the ranking job's gathered columns against.
+    #[arg(long, value_name = "DIR")]
+    tables: Option<PathBuf>,
+
+    /// Print one JSON object.
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    remote: Remote,
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|rate| (0.01..=1e8).contains(rate))
+        .ok_or("expected a number from 0.01 to 100000000")
+}
+
+impl Load {
+    pub fn run(self) -> Result<()> {
+        let Self {
+            scenario,
+            stream,
+            concurrency,
+            connections,
+            rate,
+            count,
+            duration,
+            shared_memory,
+            tables,
+            ..
+        } = self;
+        let connections = connections.min(concurrency);
+        let options = Options {
+            scenario,
+            stream,
+            concurrency,
+            connections,
+            rate,
+            count,
+            duration,
+            shared_memory,
+            tables,
+        };
+        let report = self.remote.with(None, async |target| load::run(target, &options).await)?;
+        let text = if self.json { serde_json::to_string(&report)? } else { as_text(&report) };
+        writeln!(stdout(), "{text}")?;
+        let first = report.first_error.unwrap_or_default();
+        ensure!(report.errors == 0, "{} requests failed; the first: {first}", report.errors);
+        Ok(())
+    }
+}
+
+fn as_text(report: &Report) -> String {
+    let Report { requests, errors, seconds, requests_per_second, bytes_per_second, .. } = report;
+    let times = [
+        ("p50", report.p50_seconds),
+        ("p90", report.p90_seconds),
+        ("p99", report.p99_seconds),
+        ("p99.9", report.p999_seconds),
+        ("max", report.max_seconds),
+    ];
+    format!(
+        "{requests} replies checked and {errors} errors in {seconds:.2} s\n\
+         {requests_per_second:.0} requests/s, {:.1} MB/s of outputs\nlatency: {}\nkernel: p50 {:.1} µs",
+        bytes_per_second / 1e6,
+        times.map(|(name, seconds)| format!("{name} {:.0} µs", seconds * 1e6)).join(", "),
+        report.kernel_p50_seconds * 1e6,
+    )
+}
+
+#[derive(Args)]
+pub struct Payload {
+    #[arg(value_enum)]
+    scenario: Scenario,
+
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+
+    /// Write this many StreamRequests, each after its length as a varint, in place of one RunRequest.
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
+    stream: Option<u32>,
+
+    /// The ranking job's ids are drawn from below this.
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..), default_value_t = 1_000_000)]
+    ids_below: u64,
+}
+
+impl Payload {
+    pub fn run(self) -> Result<()> {
+        let bytes = load::payload(self.scenario, self.stream, self.ids_below)?;
+        fs::write(&self.output, bytes).with_context(|| self.output.display().to_string())
+    }
+}

@@ -1,0 +1,202 @@
+//! `tensorsplice concat`, `split` and `run`: one request on files, on a server or in this process.
+
+use std::{
+    io::{Write, stdout},
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+
+use super::{
+    files,
+    flags::{self, Device},
+    progress,
+    remote::Remote,
+};
+use crate::{
+    catalog::{self, GpuTables, TableLoader},
+    client,
+    engine::{Config, DeviceKind, Draft, Engine, Wanted},
+    memory::system,
+    metrics::OpLabel,
+    op::{Op, Param, Pieces},
+    tensor::{Input, Tensor},
+};
+
+#[derive(Args)]
+struct Job {
+    /// .npy or .safetensors files. Also FILE:TENSOR for one tensor of a file, table:NAME for a table,
+    /// and NAME= before any of these to name it. A tensor x__offsets or x__lengths is the LoD of x.
+    #[arg(value_name = "INPUT")]
+    inputs: Vec<PathBuf>,
+
+    /// A .safetensors file for all outputs, or a .npy file for each. With one .npy file for several
+    /// outputs, out.npy stands for out_0.npy, out_1.npy and so on.
+    #[arg(short, long, value_name = "FILE", required = true)]
+    output: Vec<PathBuf>,
+
+    /// Where to run it.
+    #[arg(long, value_enum, default_value = "auto")]
+    device: Device,
+
+    /// Say nothing of the files written.
+    #[arg(short, long)]
+    quiet: bool,
+
+    #[command(flatten, next_help_heading = "Without --server")]
+    catalog: flags::Catalog,
+
+    #[command(flatten)]
+    remote: Remote,
+}
+
+#[derive(Args)]
+pub struct Concat {
+    /// Negative counts from the end.
+    #[arg(long, allow_negative_numbers = true, default_value_t = 0)]
+    axis: i64,
+
+    #[command(flatten)]
+    job: Job,
+}
+
+#[derive(Args)]
+pub struct Split {
+    /// Negative counts from the end.
+    #[arg(long, allow_negative_numbers = true, default_value_t = 0)]
+    axis: i64,
+
+    /// This many equal pieces [default: one for each -o, if there are several]
+    #[arg(long, value_name = "N", conflicts_with = "sections")]
+    parts: Option<i64>,
+
+    /// Each piece's extent, as in 2,3,-1. One may be -1, for the rest.
+    #[arg(long, value_name = "LIST", value_delimiter = ',', allow_hyphen_values = true)]
+    sections: Vec<i64>,
+
+    #[command(flatten)]
+    job: Job,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// An op, such as gather_rows, or a recipe. recipe:NAME is always a recipe.
+    name: String,
+
+    /// One of the op's parameters, as in axis=1, missing=zero or sections=2,3.
+    #[arg(short, long = "param", value_name = "NAME=VALUE", value_parser = parameter)]
+    params: Vec<(String, Param)>,
+
+    #[command(flatten)]
+    job: Job,
+}
+
+impl Concat {
+    pub fn run(self) -> Result<()> {
+        self.job.run(Wanted::Op(Op::Concat { axis: self.axis, output_layout: None }))
+    }
+}
+
+impl Split {
+    pub fn run(self) -> Result<()> {
+        let files = Some(self.job.output.len() as i64).filter(|&count| count > 1);
+        let pieces = match self.sections.is_empty() {
+            true => Pieces::Parts(self.parts.or(files).context("give --parts or --sections")?),
+            false => Pieces::Sections(self.sections),
+        };
+        self.job.run(Wanted::Op(Op::Split { axis: self.axis, pieces, skip: Vec::new() }))
+    }
+}
+
+impl Run {
+    pub fn run(self) -> Result<()> {
+        let is_op = OpLabel::OPS.iter().any(|op| op.name() == self.name);
+        self.job.run(match is_op || !self.params.is_empty() {
+            true => Wanted::Op(Op::from_params(&self.name, self.params).map_err(|error| error.1)?),
+            false => {
+                Wanted::Recipe(self.name.strip_prefix("recipe:").unwrap_or(&self.name).to_owned())
+            }
+        })
+    }
+}
+
+fn parameter(text: &str) -> Result<(String, Param), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    Ok((name.to_owned(), Param::from_text(value)))
+}
+
+impl Job {
+    fn run(self, work: Wanted) -> Result<()> {
+        self.output.iter().try_for_each(|path| files::check_output(path))?;
+        let mut inputs = files::read_inputs(&self.inputs)?;
+        let names: Vec<String> = inputs.iter().map(|input| input.name.clone()).collect();
+        if matches!(work, Wanted::Recipe(_)) && !self.names_its_inputs() {
+            inputs.iter_mut().for_each(|input| input.name.clear());
+        }
+        let outputs = self.execute(work, inputs).map_err(|cause| name_inputs(cause, &names))?;
+        let written = files::write_outputs(&self.output, outputs)?;
+        for (path, name, Tensor { spec, .. }) in written.iter().filter(|_| !self.quiet) {
+            writeln!(stdout(), "{}: {name} {} {}", path.display(), spec.dtype(), spec.shape())?;
+        }
+        Ok(())
+    }
+
+    /// A recipe takes plain `.npy` files in order, whatever they are called.
+    fn names_its_inputs(&self) -> bool {
+        self.inputs
+            .iter()
+            .any(|path| !path.exists() || path.extension().is_none_or(|kind| kind != "npy"))
+    }
+
+    fn execute(&self, work: Wanted, inputs: Vec<Input>) -> Result<Vec<(String, Tensor)>> {
+        let draft = Draft { work, inputs, device: self.device.kind(), output_regions: Vec::new() };
+        if self.remote.server.is_some() {
+            return self.remote.with(None, async |target| {
+                client::run(&target.connect().await?, draft, progress::bar).await
+            });
+        }
+        let device = Some(self.device.kind().unwrap_or(DeviceKind::Cpu));
+        let memory_budget = system::usable_bytes().unwrap_or(u64::MAX / 4);
+        let engine =
+            Engine::start(&Config { memory_budget, ..Config::unbounded(device, flags::cores()) })?;
+        let folders = self.catalog.folders();
+        folders.check_readable()?;
+        let report = catalog::load(
+            &folders,
+            TableLoader::new(self.catalog.table_memory(), GpuTables::default()),
+        )?;
+        report.mistakes.iter().for_each(|mistake| eprintln!("warning: {mistake}"));
+        engine.catalog.fill(report);
+        let (request, chunked) = engine.resolve(draft)?;
+        ensure!(chunked.is_empty(), "an input has no bytes");
+        let response = engine.run_all(vec![request]).remove(0)?;
+        let name =
+            |at: usize| response.names.as_ref().map_or_else(String::new, |names| names[at].clone());
+        Ok(response
+            .outputs
+            .iter()
+            .enumerate()
+            .map(|(at, output)| (name(at), output.clone()))
+            .collect())
+    }
+}
+
+/// Errors know inputs by their positions, and people by their files.
+fn name_inputs(cause: anyhow::Error, names: &[String]) -> anyhow::Error {
+    let text = format!("{cause:#}");
+    let mentioned = |(at, _): &(usize, &String)| {
+        [' ', ':'].iter().any(|end| text.contains(&format!("input {at}{end}")))
+    };
+    let legend: Vec<String> = names
+        .iter()
+        .enumerate()
+        .filter(mentioned)
+        .map(|(at, name)| format!("input {at} is {name}"))
+        .collect();
+    if legend.is_empty() || text.starts_with("recipe") {
+        cause
+    } else {
+        anyhow::anyhow!("{text} [{}]", legend.join(", "))
+    }
+}

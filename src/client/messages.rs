@@ -1,0 +1,116 @@
+//! Turns the engine's form of a request into the schema's.
+
+use anyhow::{Context, Result, bail};
+
+use crate::{
+    engine::{Draft, Wanted},
+    op::{Missing, Op, Pieces, Truncate},
+    server::{
+        encode,
+        proto::{self, op::Kind, run_request::Work},
+    },
+    tensor::{Dtype, Input, Layout, Lod, NamedRange, Payload},
+};
+
+pub fn request_message(
+    Draft { work, inputs, device, output_regions }: Draft,
+) -> Result<proto::RunRequest> {
+    let dtype = inputs.first().and_then(|input| input.dtype);
+    let work = match work {
+        Wanted::Op(op) => Work::Op(proto::Op { kind: Some(kind(op, dtype)?) }),
+        Wanted::Recipe(name) => Work::Recipe(name),
+        Wanted::Program { .. } => bail!("the command line sends ops and recipes only"),
+    };
+    Ok(proto::RunRequest {
+        inputs: inputs.into_iter().map(tensor).collect(),
+        work: Some(work),
+        device: device.map_or(proto::Device::Unspecified, encode::device).into(),
+        output_regions: output_regions
+            .into_iter()
+            .map(|each| each.map(range).unwrap_or_default())
+            .collect(),
+    })
+}
+
+fn signed(values: &[u64]) -> Vec<i64> {
+    values.iter().map(|&value| value as i64).collect()
+}
+
+fn lod(lod: &Lod) -> Vec<proto::LodLevel> {
+    lod.levels()
+        .iter()
+        .map(|level| proto::LodLevel { offsets: signed(level.offsets()), lengths: vec![] })
+        .collect()
+}
+
+fn range(NamedRange { region, offset, size }: NamedRange) -> proto::SharedMemory {
+    proto::SharedMemory { region, offset, size }
+}
+
+fn tensor(input: Input) -> proto::Tensor {
+    use proto::tensor::Payload as Sent;
+    proto::Tensor {
+        name: input.name,
+        dtype: input.dtype.map_or(0, |dtype| dtype as i32),
+        shape: signed(&input.shape),
+        lod: lod(&input.lod),
+        layout: encode::layout(input.layout).into(),
+        payload: Some(match input.payload {
+            Payload::Data(data) => Sent::Data(data),
+            Payload::Chunked => Sent::Chunked(true),
+            Payload::Table(name) => Sent::Table(name),
+            Payload::Shared(shared) => Sent::Shared(range(*shared)),
+        }),
+    }
+}
+
+/// `dtype` is the first input's.
+fn kind(op: Op, dtype: Option<Dtype>) -> Result<Kind> {
+    Ok(match op {
+        Op::Concat { axis, output_layout } => {
+            let layout = match output_layout {
+                Some(Layout::RowMajor) => proto::Layout::RowMajor,
+                other => encode::layout(other.unwrap_or_default()),
+            };
+            Kind::Concat(proto::Concat { axis, output_layout: layout.into() })
+        }
+        Op::Split { axis, pieces: Pieces::Parts(parts), skip } => {
+            Kind::Split(proto::Split { axis, parts, sections: vec![], skip })
+        }
+        Op::Split { axis, pieces: Pieces::Sections(sections), skip } => {
+            Kind::Split(proto::Split { axis, parts: 0, sections, skip })
+        }
+        Op::ConcatGrad { axis, like, skip } => {
+            let like = like
+                .iter()
+                .map(|like| proto::Like { shape: signed(&like.shape), lod: lod(&like.lod) });
+            Kind::ConcatGrad(proto::ConcatGrad { axis, like: like.collect(), skip })
+        }
+        Op::Stack { axis } => Kind::Stack(proto::Stack { axis }),
+        Op::GatherRows { missing } => {
+            let missing =
+                if missing == Missing::Zero { proto::Missing::Zero } else { Default::default() };
+            Kind::GatherRows(proto::GatherRows { missing: missing.into() })
+        }
+        Op::ScatterRows { rows } => Kind::ScatterRows(proto::ScatterRows { rows }),
+        Op::RepeatRows => Kind::RepeatRows(proto::RepeatRows {}),
+        Op::SequenceToBatch { reverse } => {
+            Kind::SequenceToBatch(proto::SequenceToBatch { reverse })
+        }
+        Op::BatchToSequence { reverse, lod: levels } => {
+            Kind::BatchToSequence(proto::BatchToSequence { reverse, lod: lod(&levels) })
+        }
+        Op::SequenceConcat => Kind::SequenceConcat(proto::SequenceConcat {}),
+        Op::SequencePad { length, pad_value, truncate } => {
+            let truncate = match truncate {
+                Truncate::Refuse => proto::Truncate::Unspecified,
+                Truncate::KeepFirst => proto::Truncate::KeepFirst,
+                Truncate::KeepLast => proto::Truncate::KeepLast,
+            };
+            let pad_value =
+                pad_value.element(dtype.context("sequence_pad needs its input as a file")?)?;
+            Kind::SequencePad(proto::SequencePad { length, pad_value, truncate: truncate.into() })
+        }
+        Op::SequenceUnpad => Kind::SequenceUnpad(proto::SequenceUnpad {}),
+    })
+}

@@ -1,0 +1,325 @@
+//! A load generator that checks every reply, on one thread. It is bounded in count and in time.
+
+mod region;
+mod scenario;
+mod stream;
+
+use std::{
+    cell::{Cell, RefCell},
+    path::PathBuf,
+    rc::Rc,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use hdrhistogram::Histogram;
+use prost::Message;
+pub use scenario::Scenario;
+use serde::Serialize;
+use tokio::{sync::Semaphore, task::JoinSet, time::timeout};
+
+use self::{
+    region::Region,
+    scenario::{Case, TABLES, Table},
+};
+use crate::{
+    client::{Connection, DESCRIBE, RUN, Target},
+    selftest::generate::Generator,
+    server::{frames, proto},
+};
+
+/// How long the requests in flight at the end get to finish.
+const GRACE: Duration = Duration::from_secs(60);
+/// A caller that has failed this often in a row is failing at once, and gives up.
+const MAX_FAILURES: u32 = 1000;
+
+pub struct Options {
+    pub scenario: Scenario,
+    pub stream: bool,
+    pub concurrency: u32,
+    pub connections: u32,
+    pub rate: Option<f64>,
+    pub count: u64,
+    pub duration: Duration,
+    pub shared_memory: bool,
+    pub tables: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    /// Those that were answered, and rightly.
+    pub requests: u64,
+    pub errors: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_error: Option<String>,
+    pub seconds: f64,
+    pub requests_per_second: f64,
+    /// Of outputs.
+    pub bytes_per_second: f64,
+    pub p50_seconds: f64,
+    pub p90_seconds: f64,
+    pub p99_seconds: f64,
+    pub p999_seconds: f64,
+    pub max_seconds: f64,
+    pub kernel_p50_seconds: f64,
+}
+
+struct Reply {
+    response: proto::RunResponse,
+    /// The first output's bytes, unless they are in shared memory.
+    data: Bytes,
+}
+
+impl From<proto::RunResponse> for Reply {
+    fn from(response: proto::RunResponse) -> Self {
+        let data = match response.outputs.first().and_then(|output| output.payload.clone()) {
+            Some(proto::tensor::Payload::Data(data)) => data,
+            _ => Bytes::new(),
+        };
+        Self { response, data }
+    }
+}
+
+#[derive(Clone)]
+enum Channel {
+    Unary(Connection),
+    Stream(Rc<stream::Shared>),
+}
+
+struct Tally {
+    latency_ns: Histogram<u64>,
+    kernel_ns: Histogram<u64>,
+    errors: u64,
+    first_error: Option<String>,
+}
+
+struct Load {
+    scenario: Scenario,
+    tables: Vec<Rc<Table>>,
+    generator: RefCell<Generator>,
+    /// Each with its message, behind its prefix.
+    prepared: Vec<(Rc<Case>, Bytes)>,
+    region: Option<Region>,
+    start: Instant,
+    end: Instant,
+    count: u64,
+    started: Cell<u64>,
+    /// The time between arrivals, and a permit for each that is due.
+    arrivals: Option<(Duration, Arc<Semaphore>)>,
+    tally: RefCell<Tally>,
+}
+
+fn framed(request: &proto::RunRequest) -> Bytes {
+    frames::framed(&request.encode_to_vec())
+}
+
+pub async fn run(target: &Target, options: &Options) -> Result<Report> {
+    let (first, scenario) = (target.connect().await?, options.scenario);
+    let tables =
+        if scenario == Scenario::Ranking { tables(&first, options).await? } else { Vec::new() };
+    let mut generator = Generator::new(fastrand::u64(..));
+    let case = |_| {
+        scenario.case(&mut generator, &tables).map(|case| (framed(&case.request), Rc::new(case)))
+    };
+    let prepared: Vec<_> =
+        (0..scenario.variants().unwrap_or(1)).map(case).collect::<Result<_>>()?;
+    let output_bytes = prepared[0].1.output_bytes();
+    let mut channels = Vec::new();
+    for at in 0..options.connections {
+        let connection = if at == 0 { first.clone() } else { target.connect().await? };
+        channels.push(match options.stream {
+            true => Channel::Stream(stream::Shared::open(&connection).await?),
+            false => Channel::Unary(connection),
+        });
+    }
+    let region = match options.shared_memory {
+        true => Some(Region::register(&first, options.concurrency, output_bytes).await?),
+        false => None,
+    };
+    let (start, histogram) = (Instant::now(), Histogram::new(3)?);
+    let end = start + options.duration;
+    let load = Rc::new(Load {
+        scenario,
+        tables,
+        generator: RefCell::new(generator),
+        prepared: prepared.into_iter().map(|(message, case)| (case, message)).collect(),
+        region,
+        start,
+        end,
+        count: options.count,
+        started: Cell::new(0),
+        arrivals: options.rate.map(|rate| pace(start, end, Duration::from_secs_f64(1.0 / rate))),
+        tally: RefCell::new(Tally {
+            latency_ns: histogram.clone(),
+            kernel_ns: histogram,
+            errors: 0,
+            first_error: None,
+        }),
+    });
+    let mut callers = JoinSet::new();
+    for (slot, channel) in (0..options.concurrency).zip(channels.iter().cycle()) {
+        callers.spawn_local(Rc::clone(&load).call_on(channel.clone(), slot));
+    }
+    let all_ended = async {
+        while let Some(ended) = callers.join_next().await {
+            ended??;
+        }
+        anyhow::Ok(start.elapsed().as_secs_f64())
+    };
+    let seconds = timeout(options.duration + GRACE, all_ended).await;
+    if let Some(region) = &load.region {
+        // A server that has gone has no regions.
+        let _ = timeout(GRACE, region.unregister(&first)).await;
+    }
+    let seconds = seconds
+        .ok()
+        .with_context(|| format!("replies were still missing {GRACE:?} after the end"))??;
+    Ok(load.tally.borrow().report(seconds, output_bytes))
+}
+
+async fn tables(connection: &Connection, options: &Options) -> Result<Vec<Rc<Table>>> {
+    let description: proto::DescribeResponse =
+        connection.unary(DESCRIBE, &proto::DescribeRequest {}).await?;
+    let table = |name: &str| {
+        let found = description.tables.iter().find(|table| table.name == name);
+        let found = found.with_context(|| {
+            format!("the server has no table {name}; examples/make_tables.py makes it")
+        })?;
+        let (&[rows @ 1..=i64::MAX, columns], false) = (&found.shape[..], found.keyed) else {
+            bail!("table {name} must have rank 2, some rows and no keys")
+        };
+        let mut table = Table { rows: rows as u64, row_bytes: 2 * columns as usize, data: None };
+        options.tables.iter().try_for_each(|folder| table.read(folder, name))?;
+        Ok(Rc::new(table))
+    };
+    TABLES.into_iter().map(table).collect()
+}
+
+/// Gives out a permit as each arrival is due. It has a thread, since tokio's timers are coarser than
+/// a small call's whole latency.
+fn pace(start: Instant, end: Instant, gap: Duration) -> (Duration, Arc<Semaphore>) {
+    let permits = Arc::new(Semaphore::new(0));
+    let given = Arc::clone(&permits);
+    thread::spawn(move || {
+        let mut due = start;
+        while due < end && Arc::strong_count(&given) > 1 {
+            thread::sleep(due.saturating_duration_since(Instant::now()));
+            given.add_permits(1);
+            due += gap;
+        }
+        thread::sleep(end.saturating_duration_since(Instant::now()));
+        given.close();
+    });
+    (gap, permits)
+}
+
+impl Load {
+    /// The next request's number and, at a fixed rate, when it was due.
+    async fn next_turn(&self) -> Option<(u64, Option<Instant>)> {
+        if let Some((_, permits)) = &self.arrivals {
+            permits.acquire().await.ok()?.forget();
+        }
+        let number = self.started.replace(self.started.get() + 1);
+        let due = self.arrivals.as_ref().map(|(gap, permits)| {
+            if number + 1 >= self.count {
+                permits.close();
+            }
+            self.start + gap.mul_f64(number as f64)
+        });
+        (number < self.count && Instant::now() < self.end).then_some((number, due))
+    }
+
+    fn request(&self, number: u64, slot: u32) -> Result<(Rc<Case>, Bytes)> {
+        let (case, message) = match self.scenario.variants() {
+            Some(count) => self.prepared[number as usize % count].clone(),
+            None => (
+                Rc::new(self.scenario.case(&mut self.generator.borrow_mut(), &self.tables)?),
+                Bytes::new(),
+            ),
+        };
+        if self.region.is_none() && !message.is_empty() {
+            return Ok((case, message));
+        }
+        let output_regions = self.region.iter().map(|region| region.slot(slot)).collect();
+        let message = framed(&proto::RunRequest { output_regions, ..case.request.clone() });
+        Ok((case, message))
+    }
+
+    /// One caller's loop. A failed call is counted, but a wrong reply ends the load.
+    async fn call_on(self: Rc<Self>, channel: Channel, slot: u32) -> Result<()> {
+        let (mut shared, mut failures) = (Vec::new(), 0);
+        while failures < MAX_FAILURES
+            && let Some((number, due)) = self.next_turn().await
+        {
+            let (case, message) = self.request(number, slot)?;
+            let sent = due.unwrap_or_else(Instant::now);
+            let outcome = match &channel {
+                Channel::Unary(connection) => connection
+                    .unary_framed::<proto::RunResponse>(RUN, message)
+                    .await
+                    .map(Reply::from),
+                Channel::Stream(stream) => {
+                    stream.call(number, message.slice(frames::PREFIX_BYTES..)).await
+                }
+            };
+            let (latency, tally) = (sent.elapsed(), &mut *self.tally.borrow_mut());
+            let Ok(Reply { response, data }) = outcome.map_err(|cause| tally.fail(&cause)) else {
+                failures += 1;
+                continue;
+            };
+            if let Some(region) = &self.region {
+                shared.resize(case.output_bytes(), 0);
+                region.read(slot, &mut shared)?;
+            }
+            case.check(&response.outputs, if self.region.is_some() { &shared } else { &data })?;
+            tally.latency_ns.record(latency.as_nanos() as u64)?;
+            tally.kernel_ns.record(response.stats.unwrap_or_default().kernel_ns)?;
+            failures = 0;
+        }
+        Ok(())
+    }
+}
+
+impl Tally {
+    fn fail(&mut self, cause: &anyhow::Error) {
+        self.errors += 1;
+        self.first_error.get_or_insert_with(|| format!("{cause:#}"));
+    }
+
+    fn report(&self, seconds: f64, output_bytes: usize) -> Report {
+        let (requests, latency) =
+            (self.latency_ns.len(), |part| self.latency_ns.value_at_quantile(part) as f64 / 1e9);
+        Report {
+            requests,
+            errors: self.errors,
+            first_error: self.first_error.clone(),
+            seconds,
+            requests_per_second: requests as f64 / seconds,
+            bytes_per_second: requests as f64 * output_bytes as f64 / seconds,
+            p50_seconds: latency(0.5),
+            p90_seconds: latency(0.9),
+            p99_seconds: latency(0.99),
+            p999_seconds: latency(0.999),
+            max_seconds: latency(1.0),
+            kernel_p50_seconds: self.kernel_ns.value_at_quantile(0.5) as f64 / 1e9,
+        }
+    }
+}
+
+/// One encoded `RunRequest`, or so many `StreamRequest`s behind their lengths, as ghz reads them.
+pub fn payload(scenario: Scenario, messages: Option<u32>, ids_below: u64) -> Result<Vec<u8>> {
+    let tables = TABLES.map(|_| Rc::new(Table { rows: ids_below, row_bytes: 0, data: None }));
+    let mut generator = Generator::new(1);
+    let mut request = || scenario.case(&mut generator, &tables).map(|case| case.request);
+    let Some(messages) = messages else { return Ok(request()?.encode_to_vec()) };
+    let mut bytes = Vec::new();
+    for id in 1..=u64::from(messages) {
+        let body = Some(proto::stream_request::Body::Run(request()?));
+        proto::StreamRequest { id, body }.encode_length_delimited(&mut bytes)?;
+        ensure!(bytes.len() <= 1 << 30, "that many messages would be over 1 GiB");
+    }
+    Ok(bytes)
+}
