@@ -1,0 +1,41 @@
+"""A client for tensorsplice, the gRPC service that joins, splits and gathers tensors."""
+
+from . import ops
+from ._call import Call
+from ._client import AsyncClient, Client
+from ._errors import (
+    DeadlineExceeded,
+    Error,
+    InvalidArgument,
+    NotFound,
+    TooLarge,
+    Unauthenticated,
+    Unavailable,
+    Unsupported,
+)
+from ._region import Region
+from ._reports import Description, Stats
+from ._tensors import InLayout, Ragged, Table
+from ._transport import Tls
+
+__all__ = [
+    "AsyncClient",
+    "Call",
+    "Client",
+    "DeadlineExceeded",
+    "Description",
+    "Error",
+    "InLayout",
+    "InvalidArgument",
+    "NotFound",
+    "Ragged",
+    "Region",
+    "Stats",
+    "Table",
+    "Tls",
+    "TooLarge",
+    "Unauthenticated",
+    "Unavailable",
+    "Unsupported",
+    "ops",
+]

@@ -1,0 +1,97 @@
+"""Turns what callers hold into NumPy arrays, and those into the wire's bytes."""
+
+import sys
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ._schema import DTYPE
+
+Array: TypeAlias = NDArray[Any]
+Dtype: TypeAlias = np.dtype[Any]
+
+_NOT_IN_NUMPY = {
+    name: np.dtype(getattr(ml_dtypes, name))
+    for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+}
+DTYPES: dict[int, Dtype] = {
+    number: _NOT_IN_NUMPY[name] if name in _NOT_IN_NUMPY else np.dtype(name).newbyteorder("<")
+    for name, number in DTYPE.numbers.items()
+}
+_NUMBERS = {
+    either: number for number, dtype in DTYPES.items() for either in (dtype, dtype.newbyteorder())
+}
+
+
+def dtype_number(dtype: Dtype) -> int:
+    if dtype not in _NUMBERS:
+        raise TypeError(f"the dtype must be one of {', '.join(DTYPE.numbers)}, but is {dtype}")
+    return _NUMBERS[dtype]
+
+
+def wire_dtype(dtype: Dtype) -> Dtype:
+    return DTYPES[dtype_number(dtype)]
+
+
+def as_array(value: object) -> Array:
+    """An array of a dtype that the server knows, over the same memory where that can be."""
+    # A caller who holds a framework's tensor has imported that framework.
+    torch, paddle = sys.modules.get("torch"), sys.modules.get("paddle")
+    if isinstance(value, getattr(torch, "Tensor", ())):
+        array = _from_torch(value, torch)
+    elif isinstance(value, getattr(paddle, "Tensor", ())):
+        array = _from_paddle(value)
+    else:
+        array = np.asarray(value)
+    dtype_number(array.dtype)
+    return array
+
+
+def _from_torch(tensor: Any, torch: Any) -> Array:
+    if tensor.device.type != "cpu":
+        raise _not_on_cpu(tensor.device)
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    dtype = _NOT_IN_NUMPY.get(str(tensor.dtype).removeprefix("torch."))
+    if dtype is not None:
+        tensor = tensor.view(torch.int16 if dtype.itemsize == 2 else torch.int8)
+    array: Array = tensor.numpy()
+    return array if dtype is None else array.view(dtype)
+
+
+def _from_paddle(tensor: Any) -> Array:
+    if not (tensor.place.is_cpu_place() or tensor.place.is_cuda_pinned_place()):
+        raise _not_on_cpu(tensor.place)
+    # Paddle gives the bits, as integers, of a dtype that NumPy lacks.
+    array = np.asarray(tensor.numpy())
+    dtype = _NOT_IN_NUMPY.get(str(tensor.dtype).removeprefix("paddle."))
+    return array if dtype is None else array.view(dtype)
+
+
+def _not_on_cpu(device: object) -> TypeError:
+    return TypeError(f"a tensor must be on the CPU, but is on {device}; call .cpu() on it first")
+
+
+def is_wire_ready(array: Array) -> bool:
+    return array.flags.c_contiguous and array.dtype == wire_dtype(array.dtype)
+
+
+def bytes_of(array: Array) -> memoryview:
+    """The little-endian, row-major bytes: the array's own if it has them so, else a copy."""
+    dtype = wire_dtype(array.dtype)
+    if array.dtype != dtype:
+        # Swapped as integers, since a cast need not keep a NaN's payload.
+        word = f"u{dtype.itemsize // (2 if dtype.kind == 'c' else 1)}"
+        array = np.ascontiguousarray(array).reshape(-1).view(f">{word}").astype(f"<{word}")
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def element_bytes(value: Any, dtype: Dtype) -> bytes:
+    """One element. A float is rounded to the dtype, but an integer dtype must hold it exactly."""
+    given = np.asarray(value)
+    with np.errstate(invalid="ignore"):
+        element = given.astype(wire_dtype(dtype))
+    if given.ndim or (dtype.kind in "biu" and element.item() != given.item()):
+        raise ValueError(f"{value!r} is not a value of {dtype.name}")
+    return element.tobytes()

@@ -1,0 +1,173 @@
+"""A call that has not been made yet, and how calls that feed each other become one program."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar
+
+import numpy as np
+
+from ._arrays import Array, Dtype, as_array
+from ._reports import Stats
+from ._schema import Message
+from ._tensors import InLayout, Ragged, Table, unwrap
+
+T_co = TypeVar("T_co", covariant=True)
+Device: TypeAlias = Literal["auto", "cpu", "cuda"]
+Input: TypeAlias = Array | Ragged | InLayout | Table
+Operand: TypeAlias = "Input | Output"
+
+_MAX_OUTPUTS = 4096
+
+
+class Options(TypedDict, total=False):
+    """What every call takes, beside its own parameters."""
+
+    # An array in shared memory for the only output, or an array or None for each by position.
+    out: object
+    device: Device | None
+    timeout: float | None
+    on_stats: Callable[[Stats], object] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One op and its operands. `outputs` is None for an op that always has one."""
+
+    op: Message
+    operands: Sequence[Operand]
+    outputs: int | None
+
+    @property
+    def kind(self) -> str:
+        return str(self.op.WhichOneof("kind"))
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a step will give, as the operand of another."""
+
+    step: Step
+    position: int
+
+
+@dataclass(frozen=True)
+class Work:
+    """A request's named inputs, and its `op`, `program` or `recipe` field."""
+
+    inputs: Sequence[tuple[str, Input]]
+    field: dict[str, Any]
+
+
+class Call(Generic[T_co]):
+    """Work for `Client.run` or `Client.pipeline`, as the functions of `ops` return it.
+
+    An op's call also stands for its result, as an input of another. Index or unpack one that has
+    several outputs.
+    """
+
+    def __init__(
+        self,
+        source: Step | Work,
+        finish: Callable[[list[str], list[Any]], T_co],
+        options: Options,
+    ) -> None:
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        self._source = source
+        self._finish = finish
+        self._options = options
+
+    def __getitem__(self, position: int) -> Output:
+        return self._outputs()[position]
+
+    def __iter__(self) -> Iterator[Output]:
+        return iter(self._outputs())
+
+    def _outputs(self) -> list[Output]:
+        step = self._step()
+        if step.outputs is None:
+            raise TypeError(f"{step.kind} has one output, so use the call itself")
+        return outputs_of(step)
+
+    def _step(self) -> Step:
+        if not isinstance(self._source, Step):
+            raise TypeError("a recipe or a whole program cannot be a step of a program")
+        if self._options:
+            raise TypeError(f"{min(self._options)} goes on the whole program, not on a step")
+        return self._source
+
+    def _work(self) -> Work:
+        source = self._source
+        if isinstance(source, Work):
+            return source
+        inputs = [("", operand) for operand in source.operands if not isinstance(operand, Output)]
+        if len(inputs) == len(source.operands):
+            return Work(inputs, {"op": source.op})
+        return link(outputs_of(source), last=source)
+
+
+def outputs_of(step: Step) -> list[Output]:
+    # One past the limit is enough to have the server refuse it.
+    count = 1 if step.outputs is None else min(step.outputs, _MAX_OUTPUTS + 1)
+    return [Output(step, position) for position in range(count)]
+
+
+def as_input(value: object) -> Input:
+    if isinstance(value, Call | Output):
+        raise TypeError("this takes a tensor, not the result of a call that has not been made")
+    return value if isinstance(value, Ragged | InLayout | Table) else as_array(value)
+
+
+def as_operand(value: object) -> Operand:
+    if isinstance(value, Call):
+        step = value._step()
+        if step.outputs is not None:
+            raise TypeError(f"{step.kind} gives several outputs, so index or unpack its call")
+        return Output(step, 0)
+    return value if isinstance(value, Output) else as_input(value)
+
+
+def dtype_of(operand: Operand) -> Dtype | None:
+    """None for what comes from a table whose dtype was not given."""
+    while isinstance(operand, Output):
+        if operand.position and operand.step.kind in ("sequence_pad", "sequence_to_batch"):
+            return np.dtype(np.int64)
+        if not operand.step.operands:
+            return None
+        operand = operand.step.operands[0]
+    if isinstance(operand, Table):
+        return None if operand.dtype is None else np.dtype(operand.dtype)
+    return unwrap(operand)[0].dtype
+
+
+def link(results: Sequence[Output], last: Step | None = None) -> Work:
+    """The program that gives `results`. A step or an input that is used twice appears once."""
+    steps = _in_order([result.step for result in results] + ([last] if last else []))
+    numbers = {step: number for number, step in enumerate(steps)}
+    inputs: dict[int, tuple[str, Input]] = {}
+    used: dict[Output, str] = {}
+
+    def name(operand: Operand) -> str:
+        if not isinstance(operand, Output):
+            return inputs.setdefault(id(operand), (f"input_{len(inputs)}", operand))[0]
+        step = operand.step
+        return used.setdefault(operand, f"{step.kind}_{numbers[step]}_{operand.position}")
+
+    returned = [name(result) for result in results]
+    fields = [{"op": step.op, "inputs": list(map(name, step.operands))} for step in steps]
+    for step, field in zip(steps, fields, strict=True):
+        field["outputs"] = [used.get(output, "") for output in outputs_of(step)]
+    return Work(list(inputs.values()), {"program": {"steps": fields, "outputs": returned}})
+
+
+def _in_order(wanted: Iterable[Step]) -> list[Step]:
+    """Each step after those that feed it. A long chain would overflow a recursive walk."""
+    ordered: dict[Step, None] = {}
+    pending = list(wanted)[::-1]
+    while pending:
+        feeders = [each.step for each in pending[-1].operands if isinstance(each, Output)]
+        if missing := [step for step in feeders if step not in ordered]:
+            pending += reversed(missing)
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)

@@ -1,0 +1,226 @@
+"""Keeps many calls in flight on one stream, and sends the unanswered ones again if it breaks."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from itertools import count, takewhile
+from typing import Any, TypeVar, cast
+
+from . import _schema, _wire
+from ._call import Call
+from ._errors import Error, TooLarge, from_status
+from ._reply import Reply
+from ._reports import Limits
+from ._session import Job, Session
+from ._transport import Stream
+
+T = TypeVar("T")
+
+# Proxies commonly refuse a larger message.
+_MAX_UNARY_BYTES = 4 << 20
+
+
+@dataclass(eq=False)
+class _Slot:
+    """A call in the window: due to be sent, on the stream, or with its outcome."""
+
+    job: Job
+    due: float = 0.0
+    outcome: Reply | Error | None = None
+    # The limits under which it was found too large. It is sent again only if they have changed.
+    too_large: tuple[Limits, TooLarge] | None = None
+
+
+@dataclass(eq=False)
+class _Attempt:
+    """A slot's time on one stream. Only the stream's reader sets `outcome`."""
+
+    number: int
+    slot: _Slot
+    outcome: Reply | Error | None = None
+
+
+class _Link:
+    """One stream, and the attempts that it has not answered."""
+
+    def __init__(self, session: Session, limits: Limits) -> None:
+        self.limits = limits
+        self.unanswered: dict[int, _Attempt] = {}
+        self.stream: Stream = session.transport.stream(self._digest)
+
+    def _digest(self, message: bytes) -> _Attempt | None:
+        integers, contents = _wire.flat(message)
+        attempt = self.unanswered[integers[_wire.STREAM_ID]]
+        if _wire.STREAM_RUN in contents:
+            attempt.outcome = Reply(contents[_wire.STREAM_RUN], attempt.slot.job.request.places)
+        elif _wire.STREAM_CHUNK in contents and isinstance(attempt.outcome, Reply):
+            position, data = _wire.flat(contents[_wire.STREAM_CHUNK])
+            attempt.outcome.fill(
+                position.get(_wire.CHUNK_TENSOR, 0), data.get(_wire.CHUNK_DATA, b"")
+            )
+        elif _wire.STREAM_ERROR in contents:
+            error = _schema.Error.FromString(bytes(contents[_wire.STREAM_ERROR]))
+            attempt.outcome = from_status(error.code, error.reason, error.message)
+        else:
+            raise ValueError("the server sent a stream message of an unknown kind")
+        return attempt if integers.get(_wire.STREAM_LAST) else None
+
+
+class Pipeline:
+    """The results, in order, of the jobs that `draw` gives until it gives None."""
+
+    def __init__(
+        self, session: Session, draw: Callable[[], Awaitable[Job | None]], in_flight: int
+    ) -> None:
+        if in_flight < 1:
+            raise ValueError(f"in_flight must be at least 1, but is {in_flight}")
+        self._session = session
+        self._draw = draw
+        self._in_flight = in_flight
+        self._window: deque[_Slot] = deque()
+        self._unsent: list[_Slot] = []
+        self._link: _Link | None = None
+        self._numbers = count(1)
+        self._drawn_all = False
+        self._draw_failure: Exception | None = None
+
+    async def next(self, return_errors: bool = False) -> Any:
+        """The next call's result, or None after the last."""
+        while True:
+            await self._take_events(0)
+            if self._window and self._window[0].outcome is not None:
+                slot = self._window.popleft()
+                if isinstance(slot.outcome, Reply):
+                    return slot.outcome.deliver(slot.job.call)
+                if return_errors:
+                    return slot.outcome
+                raise cast(Error, slot.outcome)
+            if self._window and self._window[0].job.attempts.deadline <= time.monotonic():
+                self._expire(self._window[0])
+            elif due := next((s for s in self._unsent if s.due <= time.monotonic()), None):
+                self._unsent.remove(due)
+                await self._send(due)
+            elif len(self._window) < self._in_flight and not self._drawn_all:
+                await self._draw_one()
+            elif self._window:
+                await self._wait()
+            elif self._draw_failure:
+                raise self._draw_failure
+            else:
+                return None
+
+    def close(self) -> None:
+        self._hang_up()
+
+    async def _draw_one(self) -> None:
+        try:
+            job = await self._draw()
+        except Exception as failure:
+            # It takes its turn after the results of the calls before it.
+            job, self._draw_failure = None, failure
+        if job is None:
+            self._drawn_all = True
+        else:
+            self._window.append(_Slot(job))
+            self._unsent.append(self._window[-1])
+
+    async def _send(self, slot: _Slot) -> None:
+        attempt = _Attempt(next(self._numbers), slot)
+        try:
+            slot.job.attempts.seconds_left()
+            limits = await self._session.learn_limits(slot.job.attempts)
+            if slot.too_large and slot.too_large[0] == limits:
+                raise slot.too_large[1]
+            await self._session.restore_regions(slot.job.attempts)
+            messages = slot.job.request.in_pieces(attempt.number, limits)
+        except Error as error:
+            self._fail(slot, error)
+            return
+        if self._link and self._link.limits != limits:
+            self._unsent += self._hang_up()
+        self._link = self._link or _Link(self._session, limits)
+        self._link.unanswered[attempt.number] = attempt
+        # The server can refuse a request before its chunks, which then need not be sent.
+        self._link.stream.send(takewhile(lambda _: attempt.outcome is None, messages))
+
+    async def _wait(self) -> None:
+        wake = min([self._window[0].job.attempts.deadline, *(slot.due for slot in self._unsent)])
+        seconds = max(wake - time.monotonic(), 0)
+        if self._link:
+            await self._take_events(None if seconds == math.inf else seconds)
+        else:
+            await self._session.transport.sleep(seconds)
+
+    async def _take_events(self, seconds: float | None) -> None:
+        while (link := self._link) and (event := await link.stream.event(seconds)) is not None:
+            seconds = 0
+            if isinstance(event, _Attempt):
+                self._settle(link, event)
+            elif isinstance(event, Error):
+                for slot in self._hang_up():
+                    self._refuse(slot, event, link.limits)
+            else:
+                raise cast(Exception, event)
+
+    def _settle(self, link: _Link, attempt: _Attempt) -> None:
+        del link.unanswered[attempt.number]
+        if not isinstance(attempt.outcome, Error):
+            attempt.slot.outcome = attempt.outcome
+            return
+        self._refuse(attempt.slot, attempt.outcome, link.limits)
+        if attempt.slot.outcome is None and not link.unanswered:
+            # A new stream may reach another replica.
+            self._hang_up()
+
+    def _refuse(self, slot: _Slot, error: Error, limits: Limits) -> None:
+        if isinstance(error, TooLarge):
+            # The server may have been replaced by one with other limits.
+            self._session.limits, slot.too_large = None, (limits, error)
+            self._unsent.append(slot)
+        else:
+            self._fail(slot, error)
+
+    def _fail(self, slot: _Slot, error: Error) -> None:
+        try:
+            slot.due = time.monotonic() + slot.job.attempts.pause_after(error)
+            self._unsent.append(slot)
+        except Error as final:
+            slot.outcome = final
+
+    def _expire(self, slot: _Slot) -> None:
+        slot.outcome = slot.job.attempts.expired()
+        if slot not in self._unsent:
+            # One id cannot be cancelled, so the others move to a new stream.
+            self._unsent += self._hang_up()
+        self._unsent.remove(slot)
+
+    def _hang_up(self) -> list[_Slot]:
+        link, self._link = self._link, None
+        if link is None:
+            return []
+        link.stream.cancel()
+        return [attempt.slot for attempt in link.unanswered.values()]
+
+
+async def run(session: Session, call: Call[T]) -> T:
+    """Makes one call: by Run if it and its result fit, and otherwise in chunks."""
+    job = session.start(call)
+    limit = session.limits.max_message_bytes if session.limits else _MAX_UNARY_BYTES
+    if job.request.size <= min(limit, _MAX_UNARY_BYTES):
+        try:
+            reply = await session.unary("Run", job.request.whole(), job.attempts)
+        except TooLarge:
+            pass
+        else:
+            return Reply(reply, job.request.places).deliver(call)
+
+    async def draw() -> Job:
+        return job
+
+    pipeline = Pipeline(session, draw, in_flight=1)
+    try:
+        return cast(T, await pipeline.next())
+    finally:
+        pipeline.close()

@@ -1,0 +1,99 @@
+"""What the server says of itself and of a call, as plain data. The schema documents each field."""
+
+from dataclasses import dataclass, fields
+
+from ._schema import DEVICE, DTYPE, LAYOUT, Message
+
+
+@dataclass(frozen=True)
+class Stats:
+    """How a call was served."""
+
+    device: str
+    cache_hit: bool
+    batch_jobs: int
+    queue_ns: int
+    kernel_ns: int
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    device: str
+    name: str
+    description: str
+    workers: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_message_bytes: int
+    memory_budget_bytes: int
+    max_chunk_bytes: int
+    max_ids_in_flight: int
+    max_rank: int
+    max_lod_levels: int
+    max_inputs: int
+    max_outputs: int
+    max_steps: int
+
+
+@dataclass(frozen=True)
+class TableInfo:
+    dtype: str
+    shape: tuple[int, ...]
+    keyed: bool
+    device: str
+
+
+@dataclass(frozen=True)
+class RecipeInput:
+    dtype: str
+    shape: tuple[int, ...]
+    lod_levels: int
+    layout: str
+
+
+@dataclass(frozen=True)
+class RecipeInfo:
+    inputs: dict[str, RecipeInput]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a server is and holds. Tables, recipes and a recipe's inputs go by name."""
+
+    version: str
+    devices: tuple[DeviceInfo, ...]
+    limits: Limits
+    tables: dict[str, TableInfo]
+    recipes: dict[str, RecipeInfo]
+    shared_memory: bool
+
+
+def read_stats(stats: Message) -> Stats:
+    device = DEVICE.name(stats.device)
+    return Stats(device, stats.cache_hit, stats.batch_jobs, stats.queue_ns, stats.kernel_ns)
+
+
+def read_description(reply: Message) -> Description:
+    devices = tuple(
+        DeviceInfo(DEVICE.name(d.device), d.name, d.description, d.workers) for d in reply.devices
+    )
+    limits = Limits(*(getattr(reply.limits, field.name) for field in fields(Limits)))
+    tables = {
+        t.name: TableInfo(DTYPE.name(t.dtype), tuple(t.shape), t.keyed, DEVICE.name(t.device))
+        for t in reply.tables
+    }
+    recipes = {recipe.name: _read_recipe(recipe) for recipe in reply.recipes}
+    return Description(reply.version, devices, limits, tables, recipes, reply.shared_memory)
+
+
+def _read_recipe(recipe: Message) -> RecipeInfo:
+    inputs = {
+        i.name: RecipeInput(
+            DTYPE.name(i.dtype), tuple(i.shape), i.lod_levels, LAYOUT.name(i.layout)
+        )
+        for i in recipe.inputs
+    }
+    return RecipeInfo(inputs, tuple(recipe.outputs))

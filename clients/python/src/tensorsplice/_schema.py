@@ -1,0 +1,59 @@
+"""The schema's messages and enums.
+
+They are built from a descriptor, in a pool of their own. Generated modules would tie the package to
+one protobuf runtime, and clash with a caller's own copy of them.
+"""
+
+from importlib.resources import files
+from typing import Any, TypeAlias
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+Message: TypeAlias = Any
+
+_pool: Any = descriptor_pool.DescriptorPool()
+_descriptor = files("tensorsplice").joinpath("schema.binpb").read_bytes()
+_pool.AddSerializedFile(
+    descriptor_pb2.FileDescriptorSet.FromString(_descriptor).file[0].SerializeToString()
+)
+
+
+def _message(name: str) -> Any:
+    return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"tensorsplice.v1.{name}"))
+
+
+class Enum:
+    """Translates an enum's numbers to and from names as recipes spell them, such as "nhwc"."""
+
+    def __init__(self, name: str, unspecified: str = "") -> None:
+        self._what = name.lower()
+        self._names: dict[int, str] = {
+            value.number: value.name.partition("_")[2].lower() if value.number else unspecified
+            for value in _pool.FindEnumTypeByName(f"tensorsplice.v1.{name}").values
+            if value.number or unspecified
+        }
+        self.numbers = {name: number for number, name in self._names.items()}
+
+    def number(self, name: str | None) -> int:
+        if name is not None and name not in self.numbers:
+            raise ValueError(f"{self._what} must be one of {list(self.numbers)}, but is {name!r}")
+        return 0 if name is None else self.numbers[name]
+
+    def name(self, number: int) -> str:
+        return self._names.get(number, f"unknown_{number}")
+
+
+DEVICE = Enum("Device", "auto")
+DTYPE = Enum("Dtype")
+LAYOUT = Enum("Layout", "row_major")
+MISSING = Enum("Missing", "refuse")
+TRUNCATE = Enum("Truncate", "refuse")
+
+DescribeResponse = _message("DescribeResponse")
+Error = _message("Error")
+Op = _message("Op")
+RegisterRegionRequest = _message("RegisterRegionRequest")
+RunRequest = _message("RunRequest")
+Stats = _message("Stats")
+Tensor = _message("Tensor")
+UnregisterRegionRequest = _message("UnregisterRegionRequest")

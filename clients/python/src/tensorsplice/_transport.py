@@ -1,0 +1,121 @@
+"""What the client's logic needs from gRPC, and the channel settings that both clients share.
+
+That logic is written once, as coroutines. The blocking transport's coroutines block and never
+suspend, so `Client` runs them with no event loop.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+import grpc
+
+from ._errors import Unavailable
+
+SERVICE = "/tensorsplice.v1.TensorService/"
+Pem: TypeAlias = str | PathLike[str] | bytes | None
+
+_OPTIONS = {
+    # The server bounds its replies, and a result's LoD cannot come in chunks.
+    "grpc.max_receive_message_length": -1,
+    "grpc.http2.max_frame_size": 1 << 20,
+    "grpc.http2.lookahead_bytes": 2 << 20,
+    # gRPC's own pause between connections grows to two minutes, far past the retries.
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    # One server thread serves a connection, so clients must not share one.
+    "grpc.use_local_subchannel_pool": 1,
+}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Tls:
+    """TLS settings, each a PEM file's path or its bytes.
+
+    `ca` defaults to the public authorities. `cert` and `key` are for mutual TLS. `server_name` is
+    the name to expect in the server's certificate, if it is not the address's.
+    """
+
+    ca: Pem = None
+    cert: Pem = None
+    key: Pem = None
+    server_name: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.cert is None) != (self.key is None):
+            raise ValueError("give both cert and key, or neither")
+
+
+def _read(pem: Pem) -> bytes | None:
+    return pem if pem is None or isinstance(pem, bytes) else Path(pem).read_bytes()
+
+
+# Turns a message into an event, or into None if it finishes no call.
+Digest: TypeAlias = Callable[[bytes], object]
+
+
+class Stream(Protocol):
+    """A Stream call that sends and reads in the background, whatever its owner is doing."""
+
+    def send(self, messages: Iterator[bytes]) -> None:
+        """Queues messages, without waiting."""
+
+    async def event(self, seconds: float | None) -> object:
+        """The next event, or None after `seconds`. The last is the exception that ended it."""
+
+    def cancel(self) -> None: ...
+
+
+def ended() -> Exception:
+    return Unavailable(grpc.StatusCode.UNAVAILABLE, "", "the stream ended before the result came")
+
+
+class Transport(ABC):
+    """One channel, opened on first use, so that it belongs to the loop or process that uses it."""
+
+    def __init__(
+        self, address: str, tls: Tls | None, token: str | None, options: Mapping[str, int | str]
+    ) -> None:
+        self._address = address
+        self._options = {**_OPTIONS, **options}
+        self._credentials = tls and grpc.ssl_channel_credentials(
+            _read(tls.ca), _read(tls.key), _read(tls.cert)
+        )
+        if tls and tls.server_name:
+            self._options["grpc.ssl_target_name_override"] = tls.server_name
+        token = token and token.strip()
+        if token and not (token.isascii() and token.isprintable()):
+            raise ValueError("a token must be one line of ASCII")
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._channel: Any = None
+        self._methods: dict[str, Any] = {}
+        self.closed = False
+
+    def _method(self, library: Any, kind: str, path: str) -> Any:
+        if self.closed:
+            raise ValueError("the client is closed")
+        if self._channel is None:
+            options = list(self._options.items())
+            self._channel = (
+                library.secure_channel(self._address, self._credentials, options)
+                if self._credentials
+                else library.insecure_channel(self._address, options)
+            )
+        if path not in self._methods:
+            self._methods[path] = getattr(self._channel, kind)(path)
+        return self._methods[path]
+
+    @abstractmethod
+    async def unary(self, path: str, request: bytes, timeout: float | None) -> bytes: ...
+
+    @abstractmethod
+    def stream(self, digest: Digest) -> Stream: ...
+
+    @abstractmethod
+    async def sleep(self, seconds: float) -> None: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...

@@ -1,0 +1,205 @@
+"""Describes calls without making them, for programs and pipelines.
+
+A client has each of these functions as a method, which makes the call at once. A tensor is an
+array, a CPU tensor of PyTorch or Paddle, a Ragged, an InLayout, a Table, or another op's call.
+Every function also takes `out`, `device`, `timeout` and `on_stats`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from operator import index as _integer
+from typing import Any, Literal, SupportsIndex, Unpack
+
+from . import _schema
+from ._arrays import Array, element_bytes
+from ._call import Call, Device, Options, Output, Step, Work, as_input, as_operand, dtype_of, link
+from ._reports import Stats
+from ._tensors import Layout, Ragged, Result, Table, lod_field, make_lod, unwrap
+
+__all__ = [
+    "batch_to_sequence",
+    "concat",
+    "concat_grad",
+    "gather_rows",
+    "program",
+    "recipe",
+    "repeat_rows",
+    "scatter_rows",
+    "sequence_concat",
+    "sequence_pad",
+    "sequence_to_batch",
+    "sequence_unpad",
+    "split",
+    "stack",
+]
+
+
+def concat(
+    tensors: Iterable[object],
+    axis: int = 0,
+    *,
+    output_layout: Layout | None = None,
+    **options: Unpack[Options],
+) -> Call[Result]:
+    """Joins tensors along an axis. The layout is the first one's, unless another is given."""
+    layout = _schema.LAYOUT.number(output_layout)
+    return _op("concat", tensors, options, axis=axis, output_layout=layout)
+
+
+def split(
+    tensor: object,
+    parts: int = 0,
+    axis: int = 0,
+    *,
+    sections: Iterable[SupportsIndex] = (),
+    skip: Iterable[SupportsIndex] = (),
+    **options: Unpack[Options],
+) -> Call[tuple[Result, ...]]:
+    """Cuts a tensor into equal `parts`, or into `sections`, of which one may be -1."""
+    extents, skipped = list(map(_integer, sections)), set(map(_integer, skip))
+    pieces = (_integer(parts) or len(extents)) - len(skipped)
+    return _op(
+        "split", [tensor], options, pieces, axis=axis, parts=parts, sections=extents, skip=skipped
+    )
+
+
+def concat_grad(
+    gradient: object,
+    like: Iterable[object],
+    axis: int = 0,
+    *,
+    skip: Iterable[SupportsIndex] = (),
+    **options: Unpack[Options],
+) -> Call[tuple[Result, ...]]:
+    """Cuts a concat's gradient. `like` has its inputs, or their shapes; their bytes stay here."""
+    likes, skipped = list(map(_like, like)), set(map(_integer, skip))
+    pieces = len(likes) - len(skipped)
+    return _op("concat_grad", [gradient], options, pieces, axis=axis, like=likes, skip=skipped)
+
+
+def stack(tensors: Iterable[object], axis: int = 0, **options: Unpack[Options]) -> Call[Result]:
+    """Joins tensors of one shape along a new axis."""
+    return _op("stack", tensors, options, axis=axis)
+
+
+def gather_rows(
+    table: object,
+    index: object,
+    *,
+    missing: Literal["refuse", "zero"] = "refuse",
+    **options: Unpack[Options],
+) -> Call[Result]:
+    """Gives `table[index]`, with the index's LoD. Negative indices never wrap."""
+    return _op("gather_rows", [table, index], options, missing=_schema.MISSING.number(missing))
+
+
+def scatter_rows(
+    source: object, index: object, rows: int, **options: Unpack[Options]
+) -> Call[Array]:
+    """Gives `rows` rows of zeros, with `out[index] = source`."""
+    return _op("scatter_rows", [source, index], options, rows=rows)
+
+
+def repeat_rows(source: object, counts: object, **options: Unpack[Options]) -> Call[Ragged]:
+    """Repeats each row. The counts become the result's lengths."""
+    return _op("repeat_rows", [source, counts], options)
+
+
+def sequence_to_batch(
+    sequences: object, *, reverse: bool = False, **options: Unpack[Options]
+) -> Call[tuple[Array, Array, Array, Array]]:
+    """Gives the time-major batch, `batch_starts`, `row_index` and `sequence_order`."""
+    return _op("sequence_to_batch", [sequences], options, 4, reverse=reverse)
+
+
+def batch_to_sequence(
+    batch: object,
+    *,
+    offsets: object = None,
+    lengths: object = None,
+    reverse: bool = False,
+    **options: Unpack[Options],
+) -> Call[Ragged]:
+    """Undoes `sequence_to_batch`, given the original sequences' offsets or lengths."""
+    lod = lod_field(make_lod(offsets, lengths))
+    return _op("batch_to_sequence", [batch], options, lod=lod, reverse=reverse)
+
+
+def sequence_concat(tensors: Iterable[object], **options: Unpack[Options]) -> Call[Ragged]:
+    """Joins ragged tensors sequence by sequence."""
+    return _op("sequence_concat", tensors, options)
+
+
+def sequence_pad(
+    sequences: object,
+    length: int | None = None,
+    *,
+    pad_value: object = 0,
+    truncate: Literal["refuse", "keep_first", "keep_last"] = "refuse",
+    **options: Unpack[Options],
+) -> Call[tuple[Array, Array]]:
+    """Gives the padded tensor and the lengths kept. `pad_value` is a number, or its bytes."""
+    operand = as_operand(sequences)
+    if isinstance(pad_value, int) and pad_value == 0:
+        pad_value = b""
+    elif not isinstance(pad_value, bytes):
+        if (dtype := dtype_of(operand)) is None:
+            raise TypeError("to pad a table's rows with a number, name it as Table(name, dtype)")
+        pad_value = element_bytes(pad_value, dtype)
+    rule = _schema.TRUNCATE.number(truncate)
+    return _op(
+        "sequence_pad", [operand], options, 2, length=length, pad_value=pad_value, truncate=rule
+    )
+
+
+def sequence_unpad(padded: object, lengths: object, **options: Unpack[Options]) -> Call[Ragged]:
+    """Keeps the first `lengths[i]` rows of each padded sequence."""
+    return _op("sequence_unpad", [padded, lengths], options)
+
+
+def program(outputs: Mapping[str, object], **options: Unpack[Options]) -> Call[dict[str, Result]]:
+    """Runs, as one fused request, every op that these outputs come from."""
+    keys, operands = list(outputs), list(map(as_operand, outputs.values()))
+    results = [operand for operand in operands if isinstance(operand, Output)]
+    if len(results) != len(operands):
+        raise TypeError("each output of a program must come from an op")
+    return Call(link(results), lambda _, values: dict(zip(keys, values, strict=True)), options)
+
+
+def recipe(
+    name: str,
+    inputs: Mapping[str, object] | None = None,
+    /,
+    *,
+    out: object = None,
+    device: Device | None = None,
+    timeout: float | None = None,
+    on_stats: Callable[[Stats], object] | None = None,
+    **named: object,
+) -> Call[dict[str, Result]]:
+    """Runs a program that the server holds. Inputs go by keyword, or in a mapping."""
+    tensors = [(key, as_input(value)) for key, value in dict(**(inputs or {}), **named).items()]
+    options = Options(out=out, device=device, timeout=timeout, on_stats=on_stats)
+    work = Work(tensors, {"recipe": name})
+    return Call(work, lambda names, values: dict(zip(names, values, strict=True)), options)
+
+
+def _op(
+    kind: str,
+    tensors: Iterable[object],
+    options: Options,
+    outputs: int | None = None,
+    **parameters: object,
+) -> Call[Any]:
+    op = _schema.Op(**{kind: parameters})
+    getattr(op, kind).SetInParent()
+    step = Step(op, list(map(as_operand, tensors)), outputs)
+    return Call(step, lambda _, values: values[0] if outputs is None else tuple(values), options)
+
+
+def _like(value: object) -> dict[str, Any]:
+    if isinstance(value, tuple | list):
+        return {"shape": list(map(_integer, value))}
+    tensor = as_input(value)
+    if isinstance(tensor, Table):
+        raise TypeError("like takes tensors or shapes, not tables")
+    return unwrap(tensor)[1]

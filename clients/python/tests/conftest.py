@@ -1,0 +1,96 @@
+"""Fixtures. A test that takes `connect` or `client` runs with Client and with AsyncClient."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import pytest
+
+import tensorsplice as ts
+from harness import ROOT, Awaiting, Proxy, Server, until
+
+os.environ["no_grpc_proxy"] = "127.0.0.1"  # noqa: SIM112 - gRPC reads it in lower case
+
+
+@pytest.fixture(scope="session")
+def tables(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tables")
+    script = ROOT / "examples/make_tables.py"
+    subprocess.run([sys.executable, script, folder, "--rows", "1000"], check=True)
+    return folder
+
+
+@pytest.fixture
+def item(tables):
+    return np.load(tables / "item.npy")
+
+
+@pytest.fixture(scope="session")
+def server(tables):
+    recipes = ROOT / "examples/recipes"
+    server = Server("--tables", tables, "--recipes", recipes, "--allow-shared-memory")
+    try:
+        with ts.Client(server.address) as client:
+            until(client.healthy)
+        yield server
+    finally:
+        server.kill()
+
+
+@pytest.fixture(scope="session")
+def loop():
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    yield loop
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def serve(cleanup):
+    def start(*flags, **kwargs):
+        server = Server(*flags, **kwargs)
+        cleanup.callback(server.kill)
+        return server
+
+    return start
+
+
+@pytest.fixture
+def proxy_to(cleanup):
+    def start(*servers):
+        proxy = Proxy(*servers)
+        cleanup.callback(proxy.close)
+        return proxy
+
+    return start
+
+
+@pytest.fixture(params=["blocking", "asyncio"])
+def connect(request, loop, cleanup):
+    kind = ts.Client if request.param == "blocking" else partial(Awaiting, loop)
+
+    def open_client(target, **settings):
+        client = kind(target.address, **settings)
+        cleanup.callback(client.close)
+        return client
+
+    return open_client
+
+
+@pytest.fixture
+def client(connect, server):
+    return connect(server)

@@ -1,0 +1,109 @@
+"""The arrays that a call takes, and those that it gives."""
+
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tensorsplice as ts
+from harness import noise, same
+
+VIEWS = {
+    "fortran": np.asfortranarray,
+    "transposed": lambda x: x.transpose(2, 0, 1),
+    "strided": lambda x: x[::2, 1:, ::3],
+    "strided vector": lambda x: x.reshape(-1)[::2],
+    "one strided element": lambda x: x.reshape(-1)[::200],
+    "reversed": lambda x: x[::-1, :, ::-1],
+    "broadcast": lambda x: np.broadcast_to(x[0, 0], (3, 6)),
+    "unaligned": lambda x: np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1),
+    "0-d": lambda x: x[1, 2, 3, ...],
+    "empty": lambda x: x[:, :0],
+}
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "q", "c8", "c16"])
+def test_any_order_stride_and_byte_order_gives_the_same_bits(client, dtype, swapped):
+    x = noise((4, 5, 6), dtype)
+    given = x.byteswap().view(x.dtype.newbyteorder()) if swapped else x
+    for view in VIEWS.values():
+        same(client.stack([view(given)]), view(x)[None])
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_ml_dtypes_keep_their_bits(client, name):
+    x = noise((4, 5, 6), getattr(ml_dtypes, name))
+    for view in VIEWS.values():
+        same(client.stack([view(x)]), view(x)[None])
+
+
+def test_lists_and_scalars_become_arrays(client):
+    same(client.gather_rows([[1.5], [2.5]], [1, 0]), [[2.5], [1.5]])
+    same(client.stack([np.float32(1), np.float32(2)]), np.float32([1, 2]))
+
+
+@pytest.mark.parametrize("value", [["text"], [object()], np.zeros(1, "M8[s]"), np.zeros(1, "V2")])
+def test_other_dtypes_are_refused(client, value):
+    with pytest.raises(TypeError, match="the dtype must be one of bool, int8"):
+        client.concat([value])
+
+
+@pytest.mark.parametrize("rows", [3, 1 << 19])
+def test_results_are_aligned_writable_and_their_own(client, rows):
+    for piece in client.split(noise((rows, 2), "f8"), 2, axis=1):
+        assert piece.flags.owndata
+        assert piece.flags.carray
+        assert piece.ctypes.data % 16 == 0
+
+
+def test_ragged_takes_offsets_or_lengths_at_any_depth(client):
+    values = np.arange(5)
+    by_lengths = ts.Ragged(values, lengths=[[2, 1], np.int32([2, 0, 3])])
+    joined = client.concat([by_lengths, ts.Ragged(values, offsets=[[0, 1], [0, 5]])])
+    assert [level.tolist() for level in joined.lod] == [[0, 2, 3, 4], [0, 2, 2, 5, 10]]
+    assert joined.lengths.tolist() == [2, 0, 3, 5]
+    assert [each.tolist() for each in joined.sequences()[:3]] == [[0, 1], [], [2, 3, 4]]
+    same(np.asarray(joined), np.tile(values, 2))
+    assert client.concat([ts.Ragged(values[:0], lengths=[])]).offsets.tolist() == [0]
+
+
+@pytest.mark.parametrize("lod", [{}, {"offsets": [0], "lengths": []}, {"lengths": [1.5]}])
+def test_ragged_needs_one_form_in_integers(lod):
+    with pytest.raises(TypeError, match=r"either offsets or lengths|vector of integers"):
+        ts.Ragged([1], **lod)
+
+
+def test_layouts_are_shaped_as_they_lie(client):
+    x = noise((2, 3, 4, 5), "i2")
+    nhwc = client.concat([x], output_layout="nhwc")
+    same(nhwc.values, x.transpose(0, 2, 3, 1))
+    blocked = client.concat([nhwc], output_layout="nchw8c")
+    assert (blocked.shape, blocked.values.shape) == (x.shape, (2, 1, 4, 5, 8))
+    same(client.concat([blocked], output_layout="row_major"), x)
+    with pytest.raises(ValueError, match="needs values of"):
+        ts.InLayout(blocked.values, "nchw8c", channels=9)
+    with pytest.raises(ValueError, match="cannot have the shape"):
+        ts.InLayout(x[0], "nhwc")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [(">i4", -1), ("f2", -np.inf), ("f4", -0.0), (ml_dtypes.bfloat16, 0.1), ("u8", 2**64 - 1)],
+)
+def test_a_pad_value_takes_the_inputs_dtype(client, dtype, value):
+    padded, _ = client.sequence_pad(ts.Ragged(np.ones(0, dtype), lengths=[0]), 1, pad_value=value)
+    same(padded, np.array([[value]], padded.dtype))
+
+
+@pytest.mark.parametrize("value", [-1, 256, 1.5, np.nan, [1, 2]])
+def test_a_pad_value_that_the_dtype_cannot_hold_is_refused(value):
+    with pytest.raises(ValueError, match="is not a value of uint8"):
+        ts.ops.sequence_pad(ts.Ragged(np.uint8([1]), lengths=[1]), pad_value=value)
+
+
+def test_the_package_imports_no_framework():
+    code = "import sys, tensorsplice; print({'torch', 'paddle'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"set()"

@@ -1,0 +1,113 @@
+"""Deadlines, and calls that outlive a connection or a server."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, takewhile
+
+import grpc
+import numpy as np
+import pytest
+
+import tensorsplice as ts
+from harness import noise, same, until
+from tensorsplice import ops
+from tensorsplice._retry import Attempts
+
+SIZES = [100, 5 << 20]
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_server_that_stays_away(connect, serve, size):
+    server = serve()
+    server.kill()
+    with pytest.raises(ts.Unavailable):
+        connect(server, retry_for=0.1).concat([noise(size)])
+    with pytest.raises(ts.DeadlineExceeded):
+        connect(server, timeout=0.1).concat([noise(size)])
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_deadline_ends_a_call_to_a_frozen_server(connect, serve, size):
+    server, x = serve(), noise(size)
+    client = connect(server)
+    client.describe()
+    server.freeze()
+    with pytest.raises(ts.DeadlineExceeded):
+        client.concat([x], timeout=0.2)
+    server.thaw()
+    same(client.concat([x]), x)
+
+
+def test_one_calls_deadline_spares_the_rest_of_its_pipeline(connect, serve):
+    server, x = serve(), noise(5 << 20)
+    client = connect(server)
+    client.describe()
+    server.freeze()
+    results = client.pipeline([ops.concat([x], timeout=0.2), ops.concat([x])], return_errors=True)
+    assert isinstance(next(results), ts.DeadlineExceeded)
+    server.thaw()
+    same(next(results), x)
+
+
+@pytest.mark.parametrize("way", ["up", "down"])
+@pytest.mark.parametrize(("size", "count"), [(100_000, 1), (5 << 20, 1), (10_000, 200)])
+def test_a_connection_that_is_cut_midway(connect, server, proxy_to, way, size, count):
+    proxy, tensors = proxy_to(server), [noise(size, seed=n) for n in range(count)]
+    proxy.cuts[way] = [size * count // 2, size * count]
+    client, calls = connect(proxy), [ops.concat([x]) for x in tensors]
+    results = client.pipeline(calls) if count > 1 else map(client.run, calls)
+    for result, x in zip(results, tensors, strict=True):
+        same(result, x)
+    assert proxy.cuts[way] == []
+
+
+def test_calls_that_find_the_budget_full_all_succeed(connect, serve):
+    server, x = serve("--memory-budget=8MiB"), noise(1 << 20)
+    client = connect(server)
+    with ThreadPoolExecutor(16) as pool:
+        for _ in range(50):
+            for result in pool.map(lambda _: client.concat([x] * 2), range(16)):
+                same(result, np.tile(x, 2))
+            if server.requests("UNAVAILABLE"):
+                break
+    assert server.requests("UNAVAILABLE")
+
+
+@pytest.mark.parametrize("stop", ["drain", "kill"])
+def test_no_call_fails_while_replicas_restart_in_turn(connect, serve, proxy_to, stop):
+    replicas, done = [serve(), serve()], threading.Event()
+    proxy, answered = proxy_to(*replicas), [0, 0, 0]
+
+    def load(kind):
+        client, x = connect(proxy), noise([100, 5 << 20, 50_000][kind])
+        numbers = takewhile(lambda _: not done.is_set(), range(1_000_000))
+        calls = (ops.concat([x, np.uint8([n % 256])]) for n in numbers)
+        for n, result in enumerate(client.pipeline(calls) if kind == 2 else map(client.run, calls)):
+            same(result, np.append(x, np.uint8(n % 256)))
+            answered[kind] += 1
+
+    def await_progress():
+        goals = [count + 2 for count in answered]
+        until(lambda: any(f.done() for f in loads) or all(map(int.__ge__, answered, goals)))
+
+    with ThreadPoolExecutor(3) as pool:
+        loads = [pool.submit(load, kind) for kind in range(3)]
+        try:
+            for replica in replicas * 2:
+                await_progress()
+                getattr(replica, stop)()
+                await_progress()
+                replica.start()
+            await_progress()
+        finally:
+            done.set()
+    assert [future.exception() for future in loads] == [None] * 3
+    assert min(answered) >= 18
+
+
+def test_pauses_are_jittered_and_double_up_to_a_second():
+    attempts, busy = Attempts(1e6, 1e6), ts.Unavailable(grpc.StatusCode.UNAVAILABLE, "", "")
+    pauses = list(islice(iter(lambda: attempts.pause_after(busy), None), 12))
+    for n, pause in enumerate(pauses):
+        assert min(0.01 * 2**n, 1) / 2 <= pause <= min(0.01 * 2**n, 1)
+    assert len(set(pauses)) == 12

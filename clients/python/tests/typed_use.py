@@ -1,0 +1,27 @@
+"""The types that a caller sees. mypy checks this file; nothing runs it."""
+
+from typing import Any, assert_type
+
+import numpy as np
+from numpy.typing import NDArray
+
+import tensorsplice as ts
+from tensorsplice import ops
+
+
+def blocking(client: ts.Client, x: NDArray[np.float32]) -> NDArray[np.float32]:
+    assert_type(client.repeat_rows(x, [1], timeout=1), ts.Ragged)
+    assert_type(client.sequence_pad(x), tuple[NDArray[Any], NDArray[Any]])
+    assert_type(next(client.pipeline([ops.repeat_rows(x, [1])])), ts.Ragged)
+    outcomes = client.pipeline([ops.repeat_rows(x, [1])], return_errors=True)
+    assert_type(next(outcomes), ts.Ragged | ts.Error)
+    client.concat([x], axis="1")  # type: ignore[arg-type]
+    client.concat([x], device="tpu")  # type: ignore[arg-type]
+    return client.concat([x, x], axis=1)
+
+
+async def awaited(client: ts.AsyncClient, x: NDArray[np.float32]) -> NDArray[np.float32]:
+    assert_type(await client.sequence_unpad(x, [1]), ts.Ragged)
+    async for result in client.pipeline([ops.repeat_rows(x, [1])]):
+        assert_type(result, ts.Ragged)
+    return (await client.recipe("ranking", user=x))["features"]
