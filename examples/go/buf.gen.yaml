@@ -1,0 +1,19 @@
+# Generates gen/ from the schema, with the plugins that go.mod pins.
+version: v2
+clean: true
+managed:
+  enabled: true
+  override:
+    - file_option: go_package_prefix
+      value: tensorsplice.example/client/gen
+inputs:
+  - directory: ../../proto
+    paths:
+      - ../../proto/tensorsplice
+plugins:
+  - local: [go, tool, protoc-gen-go]
+    out: gen
+    opt: paths=source_relative
+  - local: [go, tool, protoc-gen-go-grpc]
+    out: gen
+    opt: paths=source_relative
