@@ -1,0 +1,41 @@
+"""The parts of a run: each one's peers, how it is measured, and how it is shown."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from . import charts, kernels, services, tables
+from .results import Part
+from .rounds import Setup
+
+
+@dataclass(frozen=True)
+class Plan:
+    peers: tuple[str, ...]
+    rounds: int
+    measure: Callable[[Setup, Part], None]
+    tabulate: Callable[[Part], tables.Section]
+    draw: Callable[[Part, str], str | None] | None = None
+
+
+# A round of a kernel is already a median of many calls, so those parts have fewer.
+PARTS = {
+    "kernels": Plan(
+        ("numpy", "pytorch", "onnxruntime", "onednn"),
+        3,
+        kernels.measure_kernels,
+        tables.kernels,
+        charts.kernels_chart,
+    ),
+    "layouts": Plan(("onednn",), 3, kernels.measure_layouts, tables.layouts),
+    "gathers": Plan(("numpy",), 3, kernels.measure_gathers, tables.gathers),
+    "scaling": Plan((), 3, kernels.measure_scaling, tables.scaling),
+    "calls": Plan(
+        ("tonic", "grpcio", "flight", "triton", "tcp"),
+        5,
+        services.measure_calls,
+        tables.calls,
+        charts.calls_chart,
+    ),
+    "latency": Plan(("tonic",), 5, services.measure_latency, tables.latency),
+    "ranking": Plan(("numpy", "triton"), 5, services.measure_ranking, tables.ranking),
+}

@@ -1,0 +1,67 @@
+"""Loads triton_model.py over gRPC: `triton_client.py PORT [TABLES]`."""
+
+import sys
+from pathlib import Path
+from queue import SimpleQueue
+
+import grpc
+from closed_loop import Call, Reply, concat_inputs, drive
+from grpc_options import OPTIONS
+from ranking import Array, Ranking
+from tritonclient.grpc.service_pb2 import ModelInferRequest
+from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub as Stub
+from worker import Json, answer_each
+
+TYPES = {"float32": "FP32", "float16": "FP16", "int64": "INT64"}
+PATIENCE_SECONDS = 60
+
+
+def encode(inputs: list[Array]) -> ModelInferRequest:
+    request = ModelInferRequest(model_name="job")
+    for at, array in enumerate(inputs):
+        request.inputs.add(name=f"input{at}", datatype=TYPES[array.dtype.name], shape=array.shape)
+        request.raw_input_contents.append(array.tobytes())
+    return request
+
+
+def call(stub: Stub, request: ModelInferRequest) -> Reply:
+    future = stub.ModelInfer.future(request, timeout=PATIENCE_SECONDS)
+    return lambda: future.result().raw_output_contents[0]
+
+
+def load_concat(stub: Stub, order: Json) -> Json:
+    inputs, expected = concat_inputs(order)
+    request = encode(inputs)
+    if not order["stream"]:
+        return drive(order, lambda: (call(stub, request), expected.__eq__))
+
+    outbox: SimpleQueue[ModelInferRequest | None] = SimpleQueue()
+    replies = stub.ModelStreamInfer(iter(outbox.get, None), timeout=PATIENCE_SECONDS)
+
+    def send() -> Call:
+        outbox.put(request)
+        return lambda: next(replies).infer_response.raw_output_contents[0], expected.__eq__
+
+    try:
+        return drive(order, send)
+    finally:
+        outbox.put(None)
+
+
+def load_ranking(stub: Stub, job: Ranking, order: Json) -> Json:
+    def send() -> Call:
+        inputs = job.draw()
+        return call(stub, encode(inputs)), lambda reply: reply == job.expected(*inputs)
+
+    return drive(order, send)
+
+
+def main() -> None:
+    channel = grpc.insecure_channel(f"127.0.0.1:{sys.argv[1]}", OPTIONS)
+    stub = Stub(channel)
+    job = Ranking(Path(sys.argv[2])) if sys.argv[2:] else None
+    answer_each(lambda order: load_ranking(stub, job, order) if job else load_concat(stub, order))
+
+
+if __name__ == "__main__":
+    main()
