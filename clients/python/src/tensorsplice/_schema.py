@@ -13,13 +13,14 @@ Message: TypeAlias = Any
 
 _pool: Any = descriptor_pool.DescriptorPool()
 _descriptor = files("tensorsplice").joinpath("schema.binpb").read_bytes()
-_pool.AddSerializedFile(
+_file = _pool.AddSerializedFile(
     descriptor_pb2.FileDescriptorSet.FromString(_descriptor).file[0].SerializeToString()
 )
-
-
-def _message(name: str) -> Any:
-    return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"tensorsplice.v1.{name}"))
+# Every class is kept, since protobuf 4 crashes once that of a nested message has been collected.
+_CLASSES: dict[str, Any] = {
+    name: message_factory.GetMessageClass(descriptor)
+    for name, descriptor in _file.message_types_by_name.items()
+}
 
 
 class Enum:
@@ -29,7 +30,7 @@ class Enum:
         self._what = name.lower()
         self._names: dict[int, str] = {
             value.number: value.name.partition("_")[2].lower() if value.number else unspecified
-            for value in _pool.FindEnumTypeByName(f"tensorsplice.v1.{name}").values
+            for value in _file.enum_types_by_name[name].values
             if value.number or unspecified
         }
         self.numbers = {name: number for number, name in self._names.items()}
@@ -49,11 +50,11 @@ LAYOUT = Enum("Layout", "row_major")
 MISSING = Enum("Missing", "refuse")
 TRUNCATE = Enum("Truncate", "refuse")
 
-DescribeResponse = _message("DescribeResponse")
-Error = _message("Error")
-Op = _message("Op")
-RegisterRegionRequest = _message("RegisterRegionRequest")
-RunRequest = _message("RunRequest")
-Stats = _message("Stats")
-Tensor = _message("Tensor")
-UnregisterRegionRequest = _message("UnregisterRegionRequest")
+DescribeResponse = _CLASSES["DescribeResponse"]
+Error = _CLASSES["Error"]
+Op = _CLASSES["Op"]
+RegisterRegionRequest = _CLASSES["RegisterRegionRequest"]
+RunRequest = _CLASSES["RunRequest"]
+Stats = _CLASSES["Stats"]
+Tensor = _CLASSES["Tensor"]
+UnregisterRegionRequest = _CLASSES["UnregisterRegionRequest"]
