@@ -6,14 +6,18 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let descriptors = protox::compile(["tensorsplice/v1/tensorsplice.proto"], ["proto"])?;
+    let descriptors = protox::compile(
+        ["tensorsplice/v1/tensorsplice.proto", "inference/inference.proto"],
+        ["proto"],
+    )?;
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
-    // The server frames `Run` and `Stream` itself, so only the client stubs are generated.
+    // The server frames its messages itself, so only the client stubs are generated.
     tonic_prost_build::configure()
         .build_server(false)
         .build_transport(false)
         .bytes(".")
+        .btree_map(".")
         .compile_fds(descriptors)?;
     Ok(())
 }

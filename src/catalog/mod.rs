@@ -5,6 +5,7 @@ mod check;
 mod folder;
 mod recipe;
 mod recipe_file;
+mod sample;
 mod tables;
 
 use std::{
@@ -19,7 +20,8 @@ use std::{
 use anyhow::Context;
 pub use check::{check, load};
 use parking_lot::RwLock;
-pub use recipe::{Declared, Dim, Recipe};
+pub use recipe::{Declared, Recipe};
+pub use sample::Port;
 pub use tables::{GpuTables, TableLoader};
 use tokio::sync::watch;
 

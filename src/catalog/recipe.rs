@@ -73,6 +73,12 @@ impl Recipe {
         })
     }
 
+    pub fn tables(&self) -> impl Iterator<Item = &str> {
+        self.inputs.iter().filter_map(|(_, origin)| {
+            if let Origin::Table(name) = origin { Some(&**name) } else { None }
+        })
+    }
+
     /// Checks and completes the caller's inputs, and appends the recipe's own. Returns the position
     /// of each of the program's inputs.
     pub fn fit(&self, inputs: &mut Vec<Input>) -> Result<Vec<usize>> {
@@ -144,6 +150,11 @@ impl Recipe {
 }
 
 impl Declared {
+    /// With -1 for a dim that is open.
+    pub fn signed_dims(&self) -> Vec<i64> {
+        self.dims.iter().map(|dim| if let Dim::Fixed(size) = dim { *size } else { -1 }).collect()
+    }
+
     fn fit(&self, input: &mut Input, named: &mut Sizes) -> Result<()> {
         let Self { dtype, dims, layout, lod_levels } = self;
         let given = *input.dtype.get_or_insert(*dtype);

@@ -31,6 +31,8 @@ pub struct Course {
     earlier: Option<Stats>,
 }
 
+// An op is the common case, and is kept out of a box to spare it an allocation.
+#[allow(clippy::large_enum_variant)]
 enum State {
     Fresh,
     Op(Outline),

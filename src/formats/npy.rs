@@ -11,9 +11,8 @@ use crate::{
     tensor::{Dtype, Layout, Shape, Spec},
 };
 
-/// NumPy's own limit. It also keeps the parser's recursion short.
+/// NumPy's own limit.
 const MAX_HEADER_BYTES: u64 = 10_000;
-const MAX_BRACKETS: usize = 8;
 
 /// NumPy's letter for each dtype that it has.
 const KINDS: [(char, &[Dtype]); 5] = [
@@ -47,8 +46,12 @@ pub fn read_header(file: &File, path: &Path) -> Result<(Vec<Entry>, u64)> {
     };
     let text =
         start.get(..offset).context("it is truncated within its header, or that is too long")?;
-    let brackets = text[10..].iter().filter(|byte| b"([{".contains(byte)).count();
-    ensure!(brackets <= MAX_BRACKETS, "its dtype is structured, which is unsupported");
+    // A plain header has only its own brace and its shape's. This also bounds the parser's recursion.
+    let brackets = text[if start[6] == 1 { 10 } else { 12 }..]
+        .iter()
+        .filter(|byte| b"([{".contains(byte))
+        .count();
+    ensure!(brackets <= 2, "its dtype is structured, which is unsupported");
     let header = NpyHeader::from_reader(text).map_err(|_| anyhow!("its header is not valid"))?;
     ensure!(!header.uses_pickled_array(), "it holds pickled objects, which are never loaded");
     let DType::Plain(descr) = header.dtype() else {

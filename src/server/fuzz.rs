@@ -19,7 +19,7 @@ use super::{
     native,
     transport::Source,
     wire::{
-        decode, frames, prescan,
+        decode, frames, inference, prescan,
         proto::{self, stream_request, stream_response, tensor::Payload},
     },
 };
@@ -39,18 +39,27 @@ fn engine() -> Engine {
 
 /// The pre-scan's verdict holds: what it passes decodes within the bytes that it measured, and what
 /// it calls malformed the decoder would not have taken. `allocated` measures a closure's peak.
-pub fn prescan(data: &[u8], allocated: impl FnOnce(&mut dyn FnMut()) -> u64) {
+pub fn prescan(data: &[u8], allocated: impl Fn(&mut dyn FnMut()) -> u64) {
+    prescan_as::<proto::StreamRequest>(&prescan::STREAM_REQUEST, data, &allocated);
+    prescan_as::<inference::ModelInferRequest>(&prescan::INFER_REQUEST, data, &allocated);
+}
+
+fn prescan_as<M: Message + Default>(
+    schema: &prescan::Schema,
+    data: &[u8],
+    allocated: impl Fn(&mut dyn FnMut()) -> u64,
+) {
     let message = Bytes::copy_from_slice(data);
-    match prescan::measure(&prescan::STREAM_REQUEST, data) {
+    match prescan::measure(schema, data) {
         Ok(Ok(bytes)) => {
-            let peak = allocated(&mut || drop(proto::StreamRequest::decode(message.clone())));
+            let peak = allocated(&mut || drop(M::decode(message.clone())));
             // A decoding error, and the least capacity of a few vectors, come on top.
             assert!(peak <= bytes + 4096, "decoding took {peak} bytes, but {bytes} were measured");
         }
         Ok(Err(excess)) => assert_eq!(excess.reason(), Reason::BadRequest),
         // Groups are the one thing that the decoder skips and the pre-scan refuses.
         Err(_) if data.iter().any(|byte| byte & 7 == 3) => {}
-        Err(_) => assert!(proto::StreamRequest::decode(message).is_err()),
+        Err(_) => assert!(M::decode(message).is_err()),
     }
 }
 

@@ -7,7 +7,7 @@ use tokio::sync::{Notify, oneshot};
 use super::layers::Held;
 use crate::{
     engine::{self, Engine, Lane, Next, Ready, Recipient, Request, Response},
-    error::Result,
+    error::{Result, ensure},
     memory::Reservation,
 };
 
@@ -25,6 +25,20 @@ pub trait Patience {
     async fn hold(&mut self, held: &mut Held, working_bytes: u64, inline_bytes: u64) -> Result<()>;
 
     async fn wait_for<T>(&mut self, event: impl Future<Output = T>) -> Result<T>;
+}
+
+/// A unary call never waits for memory: a full budget gives `UNAVAILABLE`.
+pub struct Prompt<'a>(pub &'a Local);
+
+impl Patience for Prompt<'_> {
+    async fn hold(&mut self, held: &mut Held, working_bytes: u64, inline_bytes: u64) -> Result<()> {
+        let bytes = self.0.check_possible(held, working_bytes, inline_bytes)?;
+        held.reservation.try_hold(bytes)
+    }
+
+    async fn wait_for<T>(&mut self, event: impl Future<Output = T>) -> Result<T> {
+        Ok(event.await)
+    }
 }
 
 impl Local {
@@ -89,6 +103,28 @@ impl Local {
             }
             next = course.advance(held.room_bytes(), false, pool)?;
         }
+    }
+
+    /// For a reply that is one message. Refuses what could never be served, or else gives the bytes to hold.
+    pub fn check_possible(
+        &self,
+        held: &Held,
+        working_bytes: u64,
+        inline_bytes: u64,
+    ) -> Result<u64> {
+        let bytes = held.input_bytes.saturating_add(working_bytes);
+        self.engine.budget().check_possible(bytes)?;
+        self.check_reply_size(inline_bytes).map(|()| bytes)
+    }
+
+    pub fn check_reply_size(&self, bytes: u64) -> Result<()> {
+        let limit = self.max_message_bytes;
+        ensure!(
+            bytes <= limit as u64,
+            TooLarge,
+            "a result of {bytes} bytes is over --max-message-size ({limit}); Stream returns it in chunks"
+        );
+        Ok(())
     }
 
     fn lend(&self, held: &mut Held) -> Reservation {

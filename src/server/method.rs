@@ -5,7 +5,10 @@ use std::rc::Rc;
 use http::{Request, request::Parts};
 use tokio::time::Instant;
 
-use super::transport::{Incoming, Link};
+use super::{
+    inference::{self, Control},
+    transport::{Incoming, Link},
+};
 
 pub const SERVICE_NAME: &str = "tensorsplice.v1.TensorService";
 
@@ -16,6 +19,9 @@ pub enum Method {
     Describe,
     RegisterRegion,
     UnregisterRegion,
+    Infer,
+    StreamInfer,
+    InferenceControl(Control),
     HealthCheck,
     HealthWatch,
     Reflection,
@@ -31,6 +37,11 @@ impl Method {
             (SERVICE_NAME, "Describe") => Self::Describe,
             (SERVICE_NAME, "RegisterRegion") => Self::RegisterRegion,
             (SERVICE_NAME, "UnregisterRegion") => Self::UnregisterRegion,
+            (inference::SERVICE_NAME, "ModelInfer") => Self::Infer,
+            (inference::SERVICE_NAME, "ModelStreamInfer") => Self::StreamInfer,
+            (inference::SERVICE_NAME, name) => {
+                Control::named(name).map_or(Self::Unknown, Self::InferenceControl)
+            }
             ("grpc.health.v1.Health", "Check") => Self::HealthCheck,
             ("grpc.health.v1.Health", "Watch") => Self::HealthWatch,
             ("grpc.reflection.v1.ServerReflection", "ServerReflectionInfo") => Self::Reflection,
@@ -43,17 +54,29 @@ impl Method {
 
     /// Probes carry no credentials, and must be answered when nothing else is.
     pub fn is_probe(self) -> bool {
-        matches!(self, Self::HealthCheck | Self::HealthWatch)
+        matches!(
+            self,
+            Self::HealthCheck
+                | Self::HealthWatch
+                | Self::InferenceControl(Control::ServerLive | Control::ServerReady)
+        )
     }
 
     /// Whether a call may stay open for as long as its caller likes.
     pub fn is_open_ended(self) -> bool {
-        matches!(self, Self::Stream | Self::HealthWatch | Self::Reflection | Self::ReflectionAlpha)
+        matches!(
+            self,
+            Self::Stream
+                | Self::StreamInfer
+                | Self::HealthWatch
+                | Self::Reflection
+                | Self::ReflectionAlpha
+        )
     }
 
     /// Whether its calls carry the requests that the metrics count.
     pub fn moves_tensors(self) -> bool {
-        matches!(self, Self::Run | Self::Stream)
+        matches!(self, Self::Run | Self::Stream | Self::Infer | Self::StreamInfer)
     }
 }
 

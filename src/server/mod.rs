@@ -5,6 +5,7 @@
 mod door;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod inference;
 mod io_threads;
 mod layers;
 mod local;

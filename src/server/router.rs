@@ -5,6 +5,7 @@ use std::{future::ready, rc::Rc};
 use tonic::Status;
 
 use super::{
+    inference,
     layers::{Answer, Intake},
     local::Local,
     method::{Call, Method},
@@ -28,6 +29,13 @@ pub fn route(local: &Rc<Local>, standard: &Standard, call: Call<Intake>) -> Answ
         Method::Describe => Box::pin(native::describe(local, call.body)),
         Method::RegisterRegion => Box::pin(native::register_region(local, call.body)),
         Method::UnregisterRegion => Box::pin(native::unregister_region(local, call.body)),
+        Method::Infer => Box::pin(inference::infer(local, call.body, call.deadline)),
+        Method::StreamInfer => {
+            now(inference::stream_infer(local, call.body, call.deadline, call.link.leaving.clone()))
+        }
+        Method::InferenceControl(method) => {
+            Box::pin(inference::control(local, method, standard.is_serving(), call.body))
+        }
         Method::HealthCheck | Method::HealthWatch => Box::pin(standard.health(call)),
         Method::Reflection | Method::ReflectionAlpha => now(standard.reflect(call)),
         Method::Unknown => {

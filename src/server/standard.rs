@@ -74,7 +74,7 @@ impl Standard {
         self.serving.store(serving, Ordering::Release);
         let status = if serving { ServingStatus::Serving } else { ServingStatus::NotServing };
         // The empty name stands for the whole server.
-        for name in ["", SERVICE_NAME] {
+        for name in ["", SERVICE_NAME, super::inference::SERVICE_NAME] {
             self.reporter.set_service_status(name, status).await;
         }
     }

@@ -1,13 +1,8 @@
 """Starts the server, and gives the tests a client that learns the schema by reflection alone."""
 
-import json
-import os
-import subprocess
 import tempfile
-import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import grpc
 import numpy as np
@@ -17,11 +12,7 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-
-ROOT = Path(__file__).resolve().parents[2]
-BINARY = Path(os.environ.get("TENSORSPLICE_BINARY", ROOT / "target/debug/tensorsplice"))
-# Only turns a hang into a failure.
-PATIENCE_SECONDS = 120
+from servers import PATIENCE_SECONDS, ROOT, serve
 
 
 class Client:
@@ -47,47 +38,17 @@ class Client:
         return partial(call, timeout=PATIENCE_SECONDS)
 
 
-def await_address(process, log):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
-        for line in log.read_text().splitlines(keepends=True):
-            if line.startswith("{") and line.endswith("\n"):
-                event = json.loads(line)
-                if event.get("message") == "listening":
-                    return event["address"]
-        time.sleep(0.01)
-    pytest.fail(f"the server did not start listening:\n{log.read_text()}")
-
-
-@contextmanager
-def serve(listen):
-    """Runs a server with default limits, and yields the address that it reports."""
-    if not BINARY.is_file():
-        pytest.fail(f"there is no {BINARY}: run `cargo build`, or set TENSORSPLICE_BINARY")
-    command = [BINARY.resolve(), "serve", "--listen", listen, "--metrics-listen", "127.0.0.1:0"]
-    command += ["--log-format", "json", "--device", "cpu"]
-    env = {key: value for key, value in os.environ.items() if not key.startswith("TENSORSPLICE_")}
-    # The log goes to a file, since a pipe that nobody reads would fill and stall the server.
-    with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(command, stderr=log, env=env | {"RUST_LOG": "info"})
-        try:
-            yield await_address(process, Path(log.name))
-        finally:
-            process.kill()
-            process.wait()
-
-
 @pytest.fixture(scope="session")
 def address():
-    with serve("127.0.0.1:0") as address:
-        yield address
+    with serve("127.0.0.1:0") as server:
+        yield server.address
 
 
 @pytest.fixture
 def unix_address():
     # pytest's own folders can pass the limit of about 100 bytes on a socket's path.
-    with tempfile.TemporaryDirectory() as folder, serve(f"unix:{folder}/grpc.sock") as address:
-        yield address
+    with tempfile.TemporaryDirectory() as folder, serve(f"unix:{folder}/grpc.sock") as server:
+        yield server.address
 
 
 @pytest.fixture

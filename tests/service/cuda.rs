@@ -10,9 +10,11 @@ use tonic_types::StatusExt;
 
 use crate::{
     calls::*,
+    catalog::{Folder, gather, npy},
     conformance, lifecycle,
-    proto::{Device, RunRequest},
+    proto::{Device, Missing, RunRequest},
     server::{FREE_PORTS, Server, binary, eventually, failure},
+    shared::{Object, range},
 };
 
 const OUT_OF_MEMORY: u32 = 2;
@@ -304,4 +306,45 @@ async fn a_poisoned_context_fails_the_jobs_in_flight_and_turns_health() {
     );
     client.run(columns(1, &[1]).0).await.unwrap();
     watched.server.all_memory_returns().await;
+}
+
+#[tokio::test]
+async fn a_table_on_the_gpu_draws_its_requests_there_and_is_not_uploaded_again() {
+    let (folder, rows) = (Folder::new(), random(&[100_000, 100]));
+    folder.put("near.npy", npy("|u1", &[100_000, 100], &data(&rows)));
+    folder.put("far.npy", npy("|u1", &[100_000, 100], &data(&rows)));
+    let flags = [&folder.flags()[..], &["--gpu-tables", "near", "--allow-shared-memory"]].concat();
+    let watched = Watched::start(None, &flags);
+    watched.server.ready().await;
+    let mut client = watched.server.client().await;
+    let expected = [&data(&rows)[9_999_900..], &[0; 100], &data(&rows)[..100]].concat();
+    // A table of 10 MB crosses in two pieces.
+    for (name, asked, device, uploads) in [
+        ("near", Device::Unspecified, Device::Cuda, 1),
+        ("near", Device::Cpu, Device::Cpu, 0),
+        ("far", Device::Unspecified, Device::Cpu, 0),
+        ("far", Device::Cuda, Device::Cuda, 2),
+        ("near", Device::Unspecified, Device::Cuda, 1),
+    ] {
+        let before = watched.calls("cuMemcpyHtoDAsync_v2");
+        let request =
+            RunRequest { device: asked.into(), ..gather(name, &[99_999, -1, 0], Missing::Zero) };
+        let reply = client.run(request).await.unwrap().into_inner();
+        assert_eq!(
+            (reply.stats.unwrap().device(), &data(&reply.outputs[0])[..]),
+            (device, &expected[..])
+        );
+        assert_eq!(watched.calls("cuMemcpyHtoDAsync_v2") - before, uploads);
+    }
+    let (object, frees) = (Object::new(1000), watched.calls("cuMemFree_v2"));
+    object.register(&client, "out", 0, 1000).await.unwrap();
+    folder.put("near.npy", npy("|u1", &[1, 3], &[4, 5, 6]));
+    eventually("the old version was freed", async || watched.calls("cuMemFree_v2") > frees).await;
+    let output_regions = vec![range("out", 7, 3)];
+    client.run(RunRequest { output_regions, ..gather("near", &[0], Missing::Zero) }).await.unwrap();
+    assert_eq!(object.read(6, 5), [0, 4, 5, 6, 0]);
+    assert!(
+        failure(binary().args(FREE_PORTS).args(["--gpu-tables", "*"]))
+            .starts_with("error: --gpu-tables")
+    );
 }

@@ -3,6 +3,7 @@
 mod batching;
 mod cache;
 mod calls;
+mod catalog;
 mod conformance;
 mod cuda;
 mod errors;
@@ -11,6 +12,7 @@ mod overload;
 mod raw;
 mod security;
 mod server;
+mod shared;
 mod shutdown;
 mod stream;
 

@@ -107,6 +107,11 @@ impl Server {
         client.check(HealthCheckRequest::default()).await.unwrap().into_inner().status()
     }
 
+    pub async fn ready(&self) {
+        eventually("the server was ready", async || self.health().await == ServingStatus::Serving)
+            .await;
+    }
+
     pub fn metrics(&self) -> String {
         self.page("/metrics")
     }

@@ -54,6 +54,16 @@ impl Regions {
         region.map(drop).ok_or_else(|| unknown(name))
     }
 
+    /// Unregisters those whose names are chosen, if there are any.
+    pub fn forget(&self, chosen: impl Fn(&str) -> bool) {
+        // They are unmapped once the lock has been let go.
+        let _forgotten: Vec<_> = self.0.write().extract_if(|name, _| chosen(name)).collect();
+    }
+
+    pub fn all(&self) -> Vec<Arc<Region>> {
+        self.0.read().values().cloned().collect()
+    }
+
     pub fn range(&self, name: &str, offset: u64, size: u64) -> Result<SharedRange> {
         let region = self.0.read().get(name).cloned().ok_or_else(|| unknown(name))?;
         ensure!(

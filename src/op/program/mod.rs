@@ -87,19 +87,26 @@ impl Program {
             .map_err(|cause| (Place::Outputs, cause))?;
 
         let mut needed_until = vec![0; names.count];
-        let step =
-            |(at, (step, (inputs, outputs))): (usize, (NamedStep, (Vec<usize>, Range<usize>)))| {
-                inputs.iter().for_each(|&value| needed_until[value] = at + 1);
-                Step {
-                    op: step.op,
-                    inputs,
-                    outputs,
-                    name: step.outputs.into_iter().next().unwrap_or_default(),
-                }
-            };
-        let steps = steps.into_iter().zip(resolved).enumerate().map(step).collect();
+        let mut numbered_steps = Vec::with_capacity(steps.len());
+        for (NamedStep { op, outputs: given, .. }, (inputs, outputs)) in
+            steps.into_iter().zip(resolved)
+        {
+            inputs.iter().for_each(|&value| needed_until[value] = numbered_steps.len() + 1);
+            numbered_steps.push(Step {
+                op,
+                inputs,
+                outputs,
+                name: given.into_iter().next().unwrap_or_default(),
+            });
+        }
         numbered.iter().for_each(|&value| needed_until[value] = usize::MAX);
-        Ok(Self { recipe, steps, outputs: numbered, output_names: outputs.into(), needed_until })
+        Ok(Self {
+            recipe,
+            steps: numbered_steps,
+            outputs: numbered,
+            output_names: outputs.into(),
+            needed_until,
+        })
     }
 
     pub fn label(&self) -> OpLabel {

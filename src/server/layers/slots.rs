@@ -36,8 +36,8 @@ impl Slots {
     fn take(&self, call: &Call) -> Result<SmallVec<[OwnedSemaphorePermit; 2]>> {
         let take = |slots: &Arc<Semaphore>| Arc::clone(slots).try_acquire_owned();
         let (slots, bound) = match call.method {
-            Method::HealthCheck => (&self.checks, "its bound on health checks"),
             Method::HealthWatch => (&self.watches, "its bound on health watches"),
+            method if method.is_probe() => (&self.checks, "its bound on health checks"),
             _ => (&self.work, "--max-calls"),
         };
         let mut taken: SmallVec<_> = smallvec![

@@ -5,7 +5,7 @@ use std::{rc::Rc, sync::Arc};
 use prost::Message;
 
 use crate::{
-    catalog::{Declared, Dim, Recipe},
+    catalog::{Declared, Recipe},
     error::Result,
     limits::{
         MAX_CHUNK_BYTES, MAX_IDS_IN_FLIGHT, MAX_INPUTS, MAX_LOD_LEVELS, MAX_OUTPUTS, MAX_RANK,
@@ -68,11 +68,7 @@ fn recipe((name, recipe): (&String, &Arc<Recipe>)) -> proto::RecipeInfo {
     let input = |(name, declared): (&str, &Declared)| proto::RecipeInput {
         name: name.to_owned(),
         dtype: declared.dtype as i32,
-        shape: declared
-            .dims
-            .iter()
-            .map(|dim| if let Dim::Fixed(size) = dim { *size } else { -1 })
-            .collect(),
+        shape: declared.signed_dims(),
         lod_levels: declared.lod_levels as u32,
         layout: encode::layout(declared.layout).into(),
     };

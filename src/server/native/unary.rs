@@ -7,10 +7,10 @@ use tokio::{sync::oneshot, time::Instant};
 
 use crate::{
     engine,
-    error::{Result, ensure, error},
+    error::{Result, error},
     server::{
-        layers::{Held, Intake},
-        local::{Local, Patience},
+        layers::Intake,
+        local::{Local, Prompt},
         record::Record,
         transport::Reply,
         wire::{decode, encode::Outbox, fields::malformed, prescan, proto},
@@ -44,31 +44,6 @@ async fn respond(local: &Local, intake: Intake, record: &mut Record) -> Result<O
     let response = receiver.await.map_err(|_| engine::lost())??;
     // The LoDs' size on the wire is known only now that they are built.
     let mut outbox = Outbox::default();
-    check_reply_size(local, outbox.response(&response) as u64)?;
+    local.check_reply_size(outbox.response(&response) as u64)?;
     Ok(outbox)
-}
-
-fn check_reply_size(local: &Local, bytes: u64) -> Result<()> {
-    let limit = local.max_message_bytes;
-    ensure!(
-        bytes <= limit as u64,
-        TooLarge,
-        "a result of {bytes} bytes is over --max-message-size ({limit}); Stream returns it in chunks"
-    );
-    Ok(())
-}
-
-struct Prompt<'a>(&'a Local);
-
-impl Patience for Prompt<'_> {
-    async fn hold(&mut self, held: &mut Held, working_bytes: u64, inline_bytes: u64) -> Result<()> {
-        let bytes = held.input_bytes.saturating_add(working_bytes);
-        self.0.engine.budget().check_possible(bytes)?;
-        check_reply_size(self.0, inline_bytes)?;
-        held.reservation.try_hold(bytes)
-    }
-
-    async fn wait_for<T>(&mut self, event: impl Future<Output = T>) -> Result<T> {
-        Ok(event.await)
-    }
 }

@@ -239,6 +239,24 @@ impl<B: Fields> Fields for StreamResponse<'_, B> {
     }
 }
 
+/// An encoded `ModelInferResponse`, and its `raw_output_contents`.
+struct InferResponse<'a>(&'a Bytes, &'a [Bytes]);
+
+impl Fields for InferResponse<'_> {
+    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
+        sink.data(self.0);
+        self.1.iter().for_each(|data| sink.bytes(6, data));
+    }
+}
+
+struct StreamInferResponse<'a>(InferResponse<'a>);
+
+impl Fields for StreamInferResponse<'_> {
+    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
+        sink.nested(2, &self.0);
+    }
+}
+
 /// Encoded messages, as pieces to send in order.
 #[derive(Default)]
 pub struct Outbox {
@@ -256,6 +274,17 @@ struct Staged {
 }
 
 impl AsRef<[u8]> for Staged {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+struct Kept {
+    bytes: Bytes,
+    _memory: Bytes,
+}
+
+impl AsRef<[u8]> for Kept {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
@@ -286,7 +315,11 @@ impl Sink for Outbox {
         }
         self.staged.memory.push(self.writing.clone());
         self.seal();
-        self.ready.push_back(data.clone());
+        // An encoded LoD is no slice of the response's memory, and must keep its reservation too.
+        let is_slice = self.writing.as_ptr_range().contains(&data.as_ptr());
+        let kept =
+            || Bytes::from_owner(Kept { bytes: data.clone(), _memory: self.writing.clone() });
+        self.ready.push_back(if is_slice { data.clone() } else { kept() });
     }
 }
 
@@ -311,6 +344,22 @@ impl Outbox {
 
     pub fn error(&mut self, id: u64, error: &Error) {
         self.message(&StreamResponse { id, body: (4, error), last: true }, Bytes::new());
+    }
+
+    /// The Open Inference Protocol's reply. Returns its length.
+    pub fn inference(
+        &mut self,
+        head: &Bytes,
+        contents: &[Bytes],
+        streamed: bool,
+        response: &Response,
+    ) -> usize {
+        let (message, memory) = (InferResponse(head, contents), response.memory.clone());
+        if streamed {
+            self.message(&StreamInferResponse(message), memory)
+        } else {
+            self.message(&message, memory)
+        }
     }
 
     /// Whether enough has gathered to be worth a frame of its own.

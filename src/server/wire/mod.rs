@@ -7,6 +7,12 @@ pub mod frames;
 pub mod prescan;
 pub mod status;
 
+/// The Open Inference Protocol's generated types.
+#[allow(dead_code, clippy::all)]
+pub mod inference {
+    tonic::include_proto!("inference");
+}
+
 /// The schema's generated types.
 #[allow(dead_code, clippy::all)]
 pub mod proto {

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// The largest decoded message, twice over, since vectors grow by doubling.
-const MESSAGE_BYTES: u64 = 384;
+const MESSAGE_BYTES: u64 = 640;
 /// The same for an integer, and once more for lengths that become offsets.
 const INTEGER_BYTES: u64 = 24;
 /// The same for a string, and for its place in a program's table of names.
@@ -28,6 +28,12 @@ struct Field {
 
 enum Kind {
     Integers,
+    /// Floats, which take as many bytes decoded as on the wire.
+    Floats,
+    /// An entry in a list of `bytes`.
+    Bytes,
+    /// An entry in a map of parameters.
+    Parameter,
     Text,
     Message(&'static Schema),
 }
@@ -46,6 +52,10 @@ const fn dims(numbers: &'static [u64]) -> Field {
 
 const fn lod(numbers: &'static [u64]) -> Field {
     at_most(numbers, Kind::Message(&LOD_LEVEL), MAX_LOD_LEVELS, "LoD levels")
+}
+
+const fn parameters(numbers: &'static [u64]) -> Field {
+    at_most(numbers, Kind::Parameter, MAX_INPUTS, "parameters")
 }
 
 const LOD_LEVEL: Schema = Schema(&[any(&[1, 2], Kind::Integers)]);
@@ -87,6 +97,27 @@ pub const RUN_REQUEST: Schema = Schema(&[
 ]);
 pub const STREAM_REQUEST: Schema = Schema(&[any(&[2], Kind::Message(&RUN_REQUEST))]);
 
+const PARAMETER: Schema =
+    Schema(&[any(&[1], Kind::Text), any(&[2], Kind::Message(&Schema(&[any(&[3], Kind::Text)])))]);
+const CONTENTS: Schema =
+    Schema(&[any(&[1, 2, 3, 4, 5], Kind::Integers), any(&[6, 7], Kind::Floats)]);
+const INFER_INPUT: Schema = Schema(&[
+    any(&[1, 2], Kind::Text),
+    dims(&[3]),
+    parameters(&[4]),
+    any(&[5], Kind::Message(&CONTENTS)),
+]);
+const INFER_OUTPUT: Schema = Schema(&[any(&[1], Kind::Text), parameters(&[2])]);
+/// Each LoD level is a tensor of its own there.
+const MAX_INFER_TENSORS: usize = MAX_INPUTS * (1 + MAX_LOD_LEVELS);
+pub const INFER_REQUEST: Schema = Schema(&[
+    any(&[1, 2, 3], Kind::Text),
+    parameters(&[4]),
+    at_most(&[5], Kind::Message(&INFER_INPUT), MAX_INFER_TENSORS, "inputs"),
+    at_most(&[6], Kind::Message(&INFER_OUTPUT), MAX_INFER_TENSORS, "outputs"),
+    at_most(&[7], Kind::Bytes, MAX_INFER_TENSORS, "raw inputs"),
+]);
+
 /// Fails if the message is malformed. Otherwise gives the bytes that decoding it takes at most, or
 /// the fixed limit that it passes.
 pub fn measure(schema: &Schema, mut message: &[u8]) -> Result<Result<u64>> {
@@ -101,6 +132,12 @@ pub fn measure(schema: &Schema, mut message: &[u8]) -> Result<Result<u64>> {
             (Kind::Integers, Value::Delimited(packed)) => {
                 let count = packed.iter().filter(|&&byte| byte < 0x80).count();
                 (count, count as u64 * INTEGER_BYTES)
+            }
+            (Kind::Floats, Value::Delimited(packed)) => (1, 3 * packed.len() as u64),
+            (Kind::Bytes, _) => (1, STRING_BYTES),
+            // A tree's first node has room for eleven.
+            (Kind::Parameter, Value::Delimited(body)) => {
+                (1, MESSAGE_BYTES + measure(&PARAMETER, body)??)
             }
             (Kind::Text, Value::Delimited(text)) => (1, STRING_BYTES + text.len() as u64),
             (Kind::Message(inner), Value::Delimited(body)) => match measure(inner, body)? {
@@ -151,8 +188,20 @@ mod tests {
                     assert_covers(rules, &inner)
                 }
                 (Reflected::Message(inner), None) if !field.is_list() && !allocates(&inner) => {}
+                (Reflected::Message(inner), Some(Kind::Parameter)) => {
+                    assert_covers(&PARAMETER, &inner)
+                }
                 (Reflected::String, Some(Kind::Text))
-                | (Reflected::Int64, Some(Kind::Integers)) => {}
+                | (Reflected::Bytes, Some(Kind::Bytes))
+                | (Reflected::Float | Reflected::Double, Some(Kind::Floats)) => {}
+                (
+                    Reflected::Int64
+                    | Reflected::Int32
+                    | Reflected::Uint64
+                    | Reflected::Uint32
+                    | Reflected::Bool,
+                    Some(Kind::Integers),
+                ) => {}
                 (kind, None)
                     if !field.is_list()
                         && !matches!(kind, Reflected::Message(_) | Reflected::String) => {}
@@ -167,6 +216,15 @@ mod tests {
         assert_covers(
             &STREAM_REQUEST,
             &pool.get_message_by_name("tensorsplice.v1.StreamRequest").unwrap(),
+        );
+        assert_covers(
+            &INFER_REQUEST,
+            &pool.get_message_by_name("inference.ModelInferRequest").unwrap(),
+        );
+        assert!(
+            2 * size_of::<crate::server::wire::inference::model_infer_request::InferInputTensor>()
+                as u64
+                <= MESSAGE_BYTES
         );
         assert!(
             2 * size_of::<proto::Tensor>().max(size_of::<proto::Step>()) as u64 <= MESSAGE_BYTES

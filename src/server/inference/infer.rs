@@ -1,0 +1,207 @@
+//! `ModelInfer` and `ModelStreamInfer`.
+
+use std::{iter, rc::Rc};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http_body::Frame;
+use http_body_util::StreamBody;
+use prost::Message;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::Instant,
+};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use super::{models::Model, reply::Asked, request};
+use crate::{
+    engine::{self, Response},
+    error::{Error, Result, ensure},
+    limits::MAX_IDS_IN_FLIGHT,
+    memory::Reservation,
+    server::{
+        layers::{Admitted, Held, Intake},
+        local::{Local, Patience, Prompt},
+        record::Record,
+        transport::Reply,
+        wire::{
+            encode::Outbox,
+            fields::malformed,
+            frames,
+            inference::{ModelInferRequest, ModelStreamInferResponse},
+            prescan,
+        },
+    },
+};
+
+/// A request's names and id, which are kept until its reply has gone. Past this they are charged.
+const MAX_ECHOED_BYTES: u64 = 1 << 10;
+
+/// A request that has been submitted or refused.
+struct Started {
+    record: Record,
+    asked: Asked,
+    _echo: Option<Reservation>,
+    outcome: Result<oneshot::Receiver<Result<Response>>>,
+}
+
+impl Started {
+    fn refused(record: Record, error: Error) -> Self {
+        Self { record, asked: Asked::default(), _echo: None, outcome: Err(error) }
+    }
+
+    async fn new(
+        local: &Local,
+        mut record: Record,
+        message: Bytes,
+        mut held: Held,
+        patience: &mut impl Patience,
+    ) -> Self {
+        let request = match ModelInferRequest::decode(message) {
+            Ok(request) => request,
+            Err(cause) => return Self::refused(record, malformed(cause)),
+        };
+        let (engine, asked) = (&local.engine, Asked::of(&request));
+        let mut echo = engine.budget().reservation();
+        if asked.bytes() > MAX_ECHOED_BYTES
+            && let Err(error) = echo.try_hold(3 * asked.bytes())
+        {
+            return Self::refused(record, error);
+        }
+        let submit = async {
+            let model = Model::find(engine, &request.model_name, &request.model_version)?;
+            record.op = model.label();
+            let (request, _) =
+                engine.resolve(request::draft(engine, &model, request, &mut held)?)?;
+            let ready = local.prepare(request, &mut held, patience).await?;
+            let (sender, receiver) = oneshot::channel();
+            local.submit(ready, held.reservation, sender);
+            Ok(receiver)
+        };
+        let outcome = submit.await;
+        Self { record, asked, _echo: Some(echo), outcome }
+    }
+
+    /// On a stream, a failure is a message too.
+    async fn finish(self, local: &Local, streamed: bool) -> Result<Pieces> {
+        let Self { record, asked, _echo, outcome } = self;
+        let answer = async {
+            let response = outcome?.await.map_err(|_| engine::lost())??;
+            let (outbox, length) = asked.answer(&response, streamed)?;
+            local.check_reply_size(length as u64).map(|()| outbox)
+        };
+        let answer = answer.await;
+        record.finish(answer.as_ref().err());
+        match answer {
+            Ok(outbox) => Ok(Pieces(outbox, None)),
+            Err(error) if streamed => {
+                let error_message = format!("{}: {error}", error.reason().name());
+                let failure = ModelStreamInferResponse {
+                    error_message,
+                    infer_response: Some(asked.head(true)),
+                };
+                Ok(Pieces(Outbox::default(), Some(frames::framed(&failure.encode_to_vec()))))
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+struct Pieces(Outbox, Option<Bytes>);
+
+impl Iterator for Pieces {
+    type Item = Bytes;
+
+    fn next(&mut self) -> Option<Bytes> {
+        self.0.next_piece().or_else(|| self.1.take())
+    }
+}
+
+pub async fn infer(local: Rc<Local>, intake: Intake, deadline: Option<Instant>) -> Result<Reply> {
+    let record = Record::start(deadline);
+    let started = match intake.only_message(&prescan::INFER_REQUEST).await {
+        Ok((message, held)) => {
+            Started::new(&local, record, message, held, &mut Prompt(&local)).await
+        }
+        Err(error) => Started::refused(record, error),
+    };
+    Ok(started.finish(&local, false).await.map_or_else(Reply::failure, Reply::of))
+}
+
+/// Requests are read and submitted ahead, so that they batch, and are answered in order.
+pub fn stream_infer(
+    local: Rc<Local>,
+    intake: Intake,
+    deadline: Option<Instant>,
+    leaving: CancellationToken,
+) -> Reply {
+    let (queue, queued) = mpsc::channel(MAX_IDS_IN_FLIGHT);
+    let reader = Reader { local: Rc::clone(&local), intake, deadline, leaving, queue };
+    let reader = AbortOnDropHandle::new(tokio::task::spawn_local(reader.run()));
+    let answers = stream::unfold(Some((local, queued, reader)), async |state| {
+        let (local, mut queued, reader) = state?;
+        match queued.recv().await {
+            Some(started) => {
+                Some((started.finish(&local, true).await, Some((local, queued, reader))))
+            }
+            None => Some((Err(reader.await.unwrap_or_else(|_| Err(engine::lost())).err()?), None)),
+        }
+    });
+    let frames = answers.flat_map(|answer| {
+        let (pieces, failure) = match answer {
+            Ok(pieces) => (Some(pieces), None),
+            Err(error) => (None, Some(Err(error.into()))),
+        };
+        let data = pieces.into_iter().flatten().map(|piece| Ok(Frame::data(piece)));
+        stream::iter(iter::chain(data, failure))
+    });
+    Reply::new(StreamBody::new(frames))
+}
+
+struct Reader {
+    local: Rc<Local>,
+    intake: Intake,
+    deadline: Option<Instant>,
+    leaving: CancellationToken,
+    queue: mpsc::Sender<Started>,
+}
+
+impl Reader {
+    /// An `Err` ends the stream, after the replies owed.
+    async fn run(mut self) -> Result<()> {
+        let (local, queue) = (Rc::clone(&self.local), self.queue.clone());
+        loop {
+            let messages = &mut self.intake.messages;
+            let Ok(place) = messages.pause_for(queue.reserve()).await? else { return Ok(()) };
+            let arrival = self.leaving.run_until_cancelled(messages.arrival()).await;
+            ensure!(arrival.transpose()?.is_some(), ShuttingDown, "the server is shutting down");
+            let Some(length) = messages.next_length(0).await? else { return Ok(()) };
+            let record = Record::start(self.deadline);
+            place.send(match self.intake.admit(length, &prescan::INFER_REQUEST, true).await {
+                Ok(Admitted::Message(message, held)) => {
+                    Started::new(&local, record, message, held, &mut self).await
+                }
+                Ok(Admitted::Undecoded(_, refusal)) => Started::refused(record, refusal),
+                Ok(Admitted::Unread(refusal)) => {
+                    self.intake.messages.skip(length).await?;
+                    Started::refused(record, refusal)
+                }
+                Err(error) => {
+                    record.finish(Some(&error));
+                    return Err(error);
+                }
+            });
+        }
+    }
+}
+
+impl Patience for Reader {
+    async fn hold(&mut self, held: &mut Held, working_bytes: u64, inline_bytes: u64) -> Result<()> {
+        let bytes = self.local.check_possible(held, working_bytes, inline_bytes)?;
+        self.intake.hold(&mut held.reservation, bytes, true).await
+    }
+
+    async fn wait_for<T>(&mut self, event: impl Future<Output = T>) -> Result<T> {
+        self.intake.messages.pause_for(event).await
+    }
+}

@@ -1,0 +1,126 @@
+//! Turns the engine's response into a `ModelInferResponse`.
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use prost::Message;
+
+use super::{VERSION, datatypes};
+use crate::{
+    engine::Response,
+    error::{Result, error, quoted},
+    memory::SharedRange,
+    server::wire::{
+        encode::Outbox,
+        inference::{
+            InferParameter, ModelInferRequest, ModelInferResponse,
+            infer_parameter::ParameterChoice, model_infer_response::InferOutputTensor,
+        },
+    },
+    tensor::{Tensor, companions},
+};
+
+/// What a reply repeats of its request.
+#[derive(Default)]
+pub struct Asked {
+    model_name: String,
+    id: String,
+    /// None means all.
+    outputs: Vec<String>,
+}
+
+type Output<'a> = (String, Tensor, Option<&'a SharedRange>);
+
+impl Asked {
+    pub fn of(request: &ModelInferRequest) -> Self {
+        let outputs = request.outputs.iter().map(|output| output.name.clone()).collect();
+        Self { model_name: request.model_name.clone(), id: request.id.clone(), outputs }
+    }
+
+    /// What it holds, which outlives the request's message.
+    pub fn bytes(&self) -> u64 {
+        (self.model_name.len()
+            + self.id.len()
+            + self.outputs.iter().map(|name| 64 + name.len()).sum::<usize>()) as u64
+    }
+
+    /// A reply with no outputs.
+    pub fn head(&self, streamed: bool) -> ModelInferResponse {
+        let last =
+            streamed.then(|| parameter("triton_final_response", ParameterChoice::BoolParam(true)));
+        ModelInferResponse {
+            model_name: self.model_name.clone(),
+            model_version: VERSION.into(),
+            id: self.id.clone(),
+            parameters: last.into_iter().collect(),
+            ..Default::default()
+        }
+    }
+
+    /// Returns the message and its length.
+    pub fn answer(&self, response: &Response, streamed: bool) -> Result<(Outbox, usize)> {
+        let (mut head, mut contents) = (self.head(streamed), Vec::<Bytes>::new());
+        for (name, Tensor { spec, data, .. }, range) in self.choose(all_outputs(response)?)? {
+            let parameters = range.into_iter().flat_map(|range| {
+                [
+                    parameter(
+                        "shared_memory_region",
+                        ParameterChoice::StringParam(range.region().into()),
+                    ),
+                    parameter(
+                        "shared_memory_offset",
+                        ParameterChoice::Int64Param(range.offset as i64),
+                    ),
+                    parameter(
+                        "shared_memory_byte_size",
+                        ParameterChoice::Int64Param(range.size() as i64),
+                    ),
+                ]
+            });
+            head.outputs.push(InferOutputTensor {
+                name,
+                datatype: datatypes::name(spec.dtype()).into(),
+                shape: spec.shape().iter().map(|&dim| dim as i64).collect(),
+                parameters: parameters.collect(),
+            });
+            contents.push(data);
+        }
+        let mut outbox = Outbox::default();
+        let length = outbox.inference(&head.encode_to_vec().into(), &contents, streamed, response);
+        Ok((outbox, length))
+    }
+
+    fn choose<'a>(&self, all: Vec<Output<'a>>) -> Result<Vec<Output<'a>>> {
+        if self.outputs.is_empty() {
+            return Ok(all);
+        }
+        let some = all.iter().take(8).map(|output| &*output.0).collect::<Vec<_>>().join(", ");
+        let mut left: HashMap<String, Output<'a>> =
+            all.into_iter().map(|output| (output.0.clone(), output)).collect();
+        let take = |name: &String| {
+            left.remove(name).ok_or_else(|| {
+                error!(
+                    BadRequest,
+                    "output {} is asked for twice, or is not among {some}",
+                    quoted(name)
+                )
+            })
+        };
+        self.outputs.iter().map(take).collect()
+    }
+}
+
+fn parameter(name: &str, choice: ParameterChoice) -> (String, InferParameter) {
+    (name.to_owned(), InferParameter { parameter_choice: Some(choice) })
+}
+
+fn all_outputs(response: &Response) -> Result<Vec<Output<'_>>> {
+    let mut all = Vec::new();
+    for (at, output) in response.outputs.iter().enumerate() {
+        let name =
+            response.names.as_ref().map_or_else(|| format!("y{at}"), |names| names[at].clone());
+        let levels = companions::of(&name, output.spec.lod())?;
+        all.push((name, output.clone(), response.regions.get(at).and_then(Option::as_ref)));
+        all.extend(levels.into_iter().map(|(name, offsets)| (name, offsets, None)));
+    }
+    Ok(all)
+}

@@ -1,0 +1,261 @@
+//! Turns a `ModelInferRequest` into the engine's form.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use super::{datatypes, models::Model};
+use crate::{
+    engine::{DeviceKind, Draft, Engine, Wanted},
+    error::{Error, Result, ensure, error, quoted},
+    limits::MAX_OUTPUTS,
+    metrics::OpLabel,
+    op::{Op, Param},
+    server::{
+        layers::Held,
+        wire::inference::{
+            InferParameter, ModelInferRequest, infer_parameter::ParameterChoice,
+            model_infer_request::InferInputTensor,
+        },
+    },
+    tensor::{Input, Layout, Lod, NamedRange, Payload, Shape, companions},
+};
+
+/// Parameters that Triton's clients add for its schedulers, which mean nothing here.
+const IGNORED: [&str; 6] =
+    ["sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "binary_data_output"];
+/// How much a LoD or a list can grow on its way from int32 bytes to a parameter.
+const LIST_GROWTH: u64 = 16;
+
+type Parameters = BTreeMap<String, InferParameter>;
+
+pub fn draft(
+    engine: &Engine,
+    model: &Model,
+    request: ModelInferRequest,
+    held: &mut Held,
+) -> Result<Draft> {
+    let ModelInferRequest { model_name, parameters, inputs, outputs, raw_input_contents, .. } =
+        request;
+    let mut inputs = decode_inputs(inputs, raw_input_contents)?;
+    let (mut params, mut device) = (Vec::new(), None);
+    for (name, value) in parameters {
+        match (name.strip_suffix("__table"), value.parameter_choice) {
+            _ if IGNORED.contains(&&*name) || name.starts_with("triton_") => {}
+            (Some(input), Some(ParameterChoice::StringParam(table))) => {
+                inputs.push(Input { name: input.to_owned(), ..Input::bare(Payload::Table(table)) });
+            }
+            (_, choice) if name == "device" => device = decode_device(choice)?,
+            (_, choice) => params.push((name, param(choice)?)),
+        }
+    }
+    let is_list =
+        |input: &Input| matches!(model, Model::Op(_)) && numbered(&input.name, "x").is_none();
+    for input in
+        inputs.iter_mut().filter(|input| companions::is_companion(&input.name) || is_list(input))
+    {
+        fetch(engine, input, held).map_err(|cause| named(cause, &input.name))?;
+    }
+    let mut lods = companions::take_lods(&mut inputs)?;
+    let work = match model {
+        Model::Op(label) => {
+            for list in inputs.extract_if(.., |input| is_list(input)) {
+                params.push((
+                    list.name.clone(),
+                    list_param(&list).map_err(|cause| named(cause, &list.name))?,
+                ));
+            }
+            inputs.sort_by_key(|input| numbered(&input.name, "x"));
+            let in_order =
+                inputs.iter().enumerate().all(|(at, input)| numbered(&input.name, "x") == Some(at));
+            ensure!(
+                in_order,
+                BadRequest,
+                "an op's inputs must be named x0, x1 and so on, each once"
+            );
+            Wanted::Op(op(*label, params, &mut lods)?)
+        }
+        Model::Recipe(_) => match params.first() {
+            Some((name, _)) => {
+                return Err(error!(BadRequest, "a recipe has no parameter {}", quoted(name)));
+            }
+            None => Wanted::Recipe(model_name),
+        },
+    };
+    companions::attach(&mut inputs, lods)?;
+
+    let mut output_regions = Vec::new();
+    for output in &outputs {
+        let Some(range) = shared_range(&output.parameters)? else { continue };
+        let position = match model {
+            Model::Op(_) => numbered(&output.name, "y").filter(|&at| at < MAX_OUTPUTS),
+            Model::Recipe(recipe) => {
+                recipe.program.output_names.iter().position(|name| *name == output.name)
+            }
+        };
+        let at = position.ok_or_else(|| {
+            error!(
+                BadRequest,
+                "{} is not an output that can go to shared memory",
+                quoted(&output.name)
+            )
+        })?;
+        output_regions.resize(output_regions.len().max(at + 1), None);
+        output_regions[at] = Some(range);
+    }
+    Ok(Draft { work, inputs, device, output_regions })
+}
+
+fn named(cause: Error, input: &str) -> Error {
+    cause.within(format_args!("input {}", quoted(input)))
+}
+
+/// The 3 of `x3`.
+fn numbered(name: &str, prefix: &str) -> Option<usize> {
+    name.strip_prefix(prefix)?.parse().ok()
+}
+
+fn decode_inputs(inputs: Vec<InferInputTensor>, raw: Vec<Bytes>) -> Result<Vec<Input>> {
+    let (is_raw, mut raw) = (!raw.is_empty(), raw.into_iter());
+    let mut decode =
+        |InferInputTensor { name, datatype, shape, parameters, contents }: &InferInputTensor| {
+            let dtype = datatypes::dtype(datatype)?;
+            let typed = contents
+                .as_ref()
+                .map(|contents| datatypes::pack(contents, dtype))
+                .transpose()?
+                .unwrap_or_default();
+            let payload =
+                match shared_range(parameters)? {
+                    None if !is_raw => Payload::Data(typed),
+                    _ if !typed.is_empty() => {
+                        return Err(error!(
+                            BadRequest,
+                            "it has contents, but its bytes also come another way"
+                        ));
+                    }
+                    Some(range) => Payload::Shared(Box::new(range)),
+                    None => Payload::Data(raw.next().ok_or_else(|| {
+                        error!(BadRequest, "raw_input_contents has no entry for it")
+                    })?),
+                };
+            Ok(Input {
+                name: name.clone(),
+                dtype: Some(dtype),
+                shape: Shape::from_signed(shape)?,
+                ..Input::bare(payload)
+            })
+        };
+    let decoded =
+        inputs.iter().map(|input| decode(input).map_err(|cause| named(cause, &input.name)));
+    let decoded = decoded.collect::<Result<_>>()?;
+    ensure!(
+        raw.next().is_none(),
+        BadRequest,
+        "raw_input_contents has more entries than there are inputs for it"
+    );
+    Ok(decoded)
+}
+
+fn shared_range(parameters: &Parameters) -> Result<Option<NamedRange>> {
+    let choice =
+        |name: &str| parameters.get(name).and_then(|value| value.parameter_choice.as_ref());
+    let count = |name: &str| match choice(name) {
+        None => Ok(0),
+        Some(&ParameterChoice::Int64Param(value @ 0..)) => Ok(value as u64),
+        Some(&ParameterChoice::Uint64Param(value)) => Ok(value),
+        Some(_) => Err(error!(BadRequest, "{name} must be an integer that is not negative")),
+    };
+    ensure!(
+        choice("classification").is_none(),
+        Unsupported,
+        "this server has no classification extension"
+    );
+    match choice("shared_memory_region") {
+        None => Ok(None),
+        Some(ParameterChoice::StringParam(region)) => {
+            let (offset, size) =
+                (count("shared_memory_offset")?, count("shared_memory_byte_size")?);
+            Ok(Some(NamedRange { region: region.clone(), offset, size }))
+        }
+        Some(_) => Err(error!(BadRequest, "shared_memory_region must be a string")),
+    }
+}
+
+fn decode_device(choice: Option<ParameterChoice>) -> Result<Option<DeviceKind>> {
+    match choice {
+        Some(ParameterChoice::StringParam(name)) if name == "cpu" => Ok(Some(DeviceKind::Cpu)),
+        Some(ParameterChoice::StringParam(name)) if name == "cuda" => Ok(Some(DeviceKind::Cuda)),
+        _ => Err(error!(BadRequest, "the parameter device must be \"cpu\" or \"cuda\"")),
+    }
+}
+
+fn param(choice: Option<ParameterChoice>) -> Result<Param> {
+    Ok(match choice.ok_or_else(|| error!(BadRequest, "a parameter has no value"))? {
+        ParameterChoice::BoolParam(value) => Param::Bool(value),
+        ParameterChoice::Int64Param(value) => Param::Integer(value),
+        ParameterChoice::Uint64Param(value) => {
+            value.try_into().map_or(Param::Float(value as f64), Param::Integer)
+        }
+        ParameterChoice::DoubleParam(value) => Param::Float(value),
+        ParameterChoice::StringParam(text) => Param::Text(text),
+    })
+}
+
+/// Charges for an input whose values become a LoD or a parameter, and copies them if they are shared.
+fn fetch(engine: &Engine, input: &mut Input, held: &mut Held) -> Result<()> {
+    let bytes = match &input.payload {
+        Payload::Data(data) => data.len() as u64,
+        Payload::Shared(range) => range.size,
+        Payload::Chunked | Payload::Table(_) => 0,
+    };
+    let growth = if input.name == "pad_value" { 4 * LIST_GROWTH } else { LIST_GROWTH };
+    held.input_bytes = held.input_bytes.saturating_add(bytes.saturating_mul(growth));
+    held.reservation.try_hold(held.input_bytes)?;
+    if let Payload::Shared(range) = &input.payload {
+        let range = engine.regions()?.range(&range.region, range.offset, range.size)?;
+        input.payload = Payload::Data(Bytes::copy_from_slice(range.as_ref()));
+        range.verify()?;
+    }
+    Ok(())
+}
+
+fn list_param(input: &Input) -> Result<Param> {
+    let list = |values: &[i64]| Param::List(values.iter().copied().map(Param::Integer).collect());
+    if let ("pad_value", Payload::Data(element)) = (&*input.name, &input.payload) {
+        return Ok(Param::List(element.iter().map(|&byte| Param::Integer(byte.into())).collect()));
+    }
+    let values = companions::integers(input)
+        .map_err(|cause| cause.within("it is not named x0, x1 and so on, and so is a list"))?;
+    match input.shape[..] {
+        [] | [_] => Ok(list(&values)),
+        [_, columns @ 1..=9] => {
+            Ok(Param::List(values.chunks(columns as usize).map(list).collect()))
+        }
+        _ => Err(error!(BadTensor, "a list has rank 1, or a row for each shape")),
+    }
+}
+
+/// Takes the LoDs that belong to the op's parameters: `lod`, and `like0`, `like1` and so on.
+fn op(
+    label: OpLabel,
+    mut params: Vec<(String, Param)>,
+    lods: &mut BTreeMap<String, Lod>,
+) -> Result<Op> {
+    let given = (label == OpLabel::BatchToSequence).then(|| lods.remove("lod")).flatten();
+    params.extend(given.iter().map(|_| ("offsets".to_owned(), Param::List(Vec::new()))));
+    let mut op = Op::from_params(label.name(), params).map_err(|error| error.1)?;
+    match (&mut op, given) {
+        (Op::BatchToSequence { lod, .. }, Some(given)) => *lod = given,
+        (Op::ConcatGrad { like, .. }, _) => {
+            for (at, like) in like.iter_mut().enumerate() {
+                like.lod = lods.remove(&format!("like{at}")).unwrap_or(Lod::NONE);
+            }
+        }
+        _ => {}
+    }
+    let reorders =
+        matches!(op, Op::Concat { output_layout: Some(layout), .. } if layout != Layout::RowMajor);
+    ensure!(!reorders, Unsupported, "this protocol carries row-major tensors only");
+    Ok(op)
+}

@@ -1,0 +1,178 @@
+"""The file commands give NumPy's results, in this process and on a server."""
+
+import json
+import os
+import pickle
+import pty
+import subprocess
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from servers import BINARY, ROOT, clean_env, serve
+
+
+@pytest.fixture
+def tool(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, succeeds=True):
+        done = subprocess.run([BINARY, *arguments], capture_output=True, text=True, env=clean_env())
+        assert done.returncode == (0 if succeeds else 1), done.stderr
+        return done.stdout if succeeds else done.stderr
+
+    return run
+
+
+@pytest.fixture(params=["embedded", "server"])
+def where(request, address):
+    return ["--server", address] if request.param == "server" else []
+
+
+def save(name, array, version=None):
+    with open(name, "wb") as file:  # noqa: PTH123
+        np.lib.format.write_array(file, array, version)
+
+
+def assert_holds(name, expected):
+    found = np.load(name)
+    assert (found.dtype, found.shape) == (expected.dtype.newbyteorder("="), expected.shape)
+    assert found.tobytes() == expected.astype(found.dtype).tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "u2", "f2", "f4", "i8", "c8", "c16"])
+def test_concat_takes_every_version_order_and_byte_order(tool, where, rng, dtype):
+    a, b, c = ((rng.random((70, 3, width)) * 100 - 1).clip(0).astype(dtype) for width in (4, 1, 2))
+    if a.dtype.kind == "c":
+        b += 2j
+    save("a=1.npy", a, (1, 0))
+    save("größe 数.npy", np.asfortranarray(b.astype(b.dtype.newbyteorder(">"))), (2, 0))
+    save("c.npy", np.asfortranarray(c), (3, 0))
+    tool("concat", "--axis", "-1", "a=1.npy", "größe 数.npy", "c.npy", "-o", "résultat.npy", *where)
+    assert_holds("résultat.npy", np.concatenate([a, b, c], -1))
+
+
+def test_split_writes_a_file_for_each_piece_or_one_for_all(tool, where, rng):
+    whole = rng.standard_normal((1000, 700))
+    np.save("whole.npy", whole)
+    tool("split", "--axis", "1", "--sections", "-1,0,5", "whole.npy", "-o", "p.npy", *where)
+    for at, piece in enumerate(np.split(whole, [695, 695], 1)):
+        assert_holds(f"p_{at}.npy", piece)
+    tool("split", "whole.npy", "-o", "top.npy", "-o", "bottom.npy", *where)
+    assert_holds("bottom.npy", whole[500:])
+    tool("split", "--parts", "20", "whole.npy", "-o", "all.safetensors", *where)
+    assert np.array_equal(safetensors.numpy.load_file("all.safetensors")["y19"], whole[950:])
+    tool("concat", "all.safetensors", "-o", "again.npy", *where)
+    assert_holds("again.npy", whole)
+
+
+def test_run_takes_parameters_and_lods(tool, where):
+    rows = np.arange(10, dtype=np.float16).reshape(5, 2)
+    safetensors.numpy.save_file(
+        {"x": rows, "x__lengths": np.int32([1, 4]), "z": rows}, "in.safetensors"
+    )
+    parameters = ["-p", "length=2", "-p", "truncate=keep_last", "-p", "pad_value=-inf"]
+    tool(
+        "run", "sequence_pad", "in.safetensors:x", *parameters, "-o", "p.npy", "-o", "n.npy", *where
+    )
+    assert_holds("p.npy", np.float16([[[0, 1], [-np.inf] * 2], [[6, 7], [8, 9]]]))
+    tool("run", "sequence_unpad", "p.npy", "n.npy", "-o", "u.npy", *where)
+    assert_holds("u.npy", rows[[0, 3, 4]])
+    assert_holds("u__offsets.npy", np.int64([0, 1, 3]))
+    tool("run", "sequence_concat", "u.npy", "u__offsets.npy", "u.npy", "-o", "twice.npy", *where)
+    assert_holds("twice.npy", rows[[0, 0, 3, 4, 3, 4]])
+
+
+def test_a_recipe_runs_here_or_on_a_server_that_needs_a_token(tool, tmp_path, rng):
+    (tables := tmp_path / "tables").mkdir()
+    item = rng.standard_normal((9, 4)).astype(np.float16)
+    np.save(tables / "item.npy", item)
+    np.save("ids.npy", np.int64([8, 2, 3]))
+    np.save("ids__lengths.npy", np.int64([2, 1]))
+    (tmp_path / "token").write_text("sesame\n")
+    folders = ["--tables", tables, "--recipes", ROOT / "examples/recipes"]
+    with serve("127.0.0.1:0", *folders, "--token-file", "token") as server:
+        remote = ["--server", server.address, "--token-file", "token"]
+        named = ["item_ids=ids.npy", "item_ids__lengths=ids__lengths.npy"]
+        for flags, inputs in [(folders, ["ids.npy", "ids__lengths.npy"]), (remote, named)]:
+            tool("run", "histories", *inputs, "-o", "out.safetensors", *flags)
+            outputs = safetensors.numpy.load_file("out.safetensors")
+            assert np.array_equal(outputs["histories"][0, :2], item[[8, 2]])
+            assert outputs["lengths"].tolist() == [2, 1]
+            tool("run", "gather_rows", "table:item", "ids.npy", "-o", "rows.npy", *flags)
+            assert_holds("rows.npy", item[[8, 2, 3]])
+        assert "table item: float16 [9, 4]" in tool("describe", *remote)
+        assert json.loads(tool("describe", "--json", *remote))["recipes"][0]["name"] == "histories"
+        assert "Bearer" in tool("describe", "--server", server.address, succeeds=False)
+        assert tool("health", "--server", server.address) == "SERVING\n"
+    assert "cannot connect" in tool("health", "--server", server.address, succeeds=False)
+
+
+def test_a_bad_file_is_named_with_its_cause_and_leaves_the_output_alone(tool, tmp_path):
+    np.save("good.npy", np.zeros((2, 2)))
+    np.save("objects.npy", np.array([{}, 1], dtype=object))
+    np.save("text.npy", np.array(["ab"]))
+    np.save("fields.npy", np.zeros(2, [("é", "f4")]))
+    np.savez("zipped", a=np.zeros(1))
+    (tmp_path / "zipped.npz").rename("zipped.npy")
+    (tmp_path / "pickled.npy").write_bytes(pickle.dumps(np.zeros(2)))
+    (tmp_path / "short.npy").write_bytes((tmp_path / "good.npy").read_bytes()[:-1])
+    (tmp_path / "short.safetensors").write_bytes(safetensors.numpy.save({"a": np.zeros(2)})[:-1])
+    (tmp_path / "empty.npy").touch()
+    (tmp_path / "out.npy").write_text("earlier")
+    before = sorted(tmp_path.iterdir())
+    for name, cause in {
+        "objects.npy": "pickled",
+        "pickled.npy": "pickle",
+        "text.npy": "unsupported",
+        "fields.npy": "structured",
+        "zipped.npy": "zip archive",
+        "short.npy": "truncated",
+        "short.safetensors": "truncated",
+        "empty.npy": "truncated",
+        "absent.npy": "No such file",
+        "notes.txt": "must end in",
+    }.items():
+        said = tool("concat", "good.npy", name, "-o", "out.npy", succeeds=False)
+        assert said.startswith(f"error: {name}: ")
+        assert cause in said
+        assert said.count("\n") == 1
+    assert "no folder" in tool("concat", "good.npy", "-o", "nowhere/out.npy", succeeds=False)
+    assert (tmp_path / "out.npy").read_text() == "earlier"
+    assert sorted(tmp_path.iterdir()) == before
+
+
+def test_a_long_transfer_shows_progress_on_a_terminal(tool, address):
+    np.save("large.npy", np.ones(40 << 20, np.uint8))
+    terminal, attached = pty.openpty()
+    command = [BINARY, "concat", "large.npy", "-o", "out.npy", "--server", address, "-q"]
+    subprocess.run(command, stderr=attached, env=clean_env() | {"TERM": "xterm"}, check=True)
+    assert b"sending" in os.read(terminal, 1 << 16)
+    os.close(terminal), os.close(attached)
+
+
+@pytest.mark.parametrize("scenario", ["small", "medium", "large"])
+@pytest.mark.parametrize("mode", [[], ["--stream"], ["--rate", "500", "--connections", "2"]])
+def test_load_is_bounded_by_its_count(tool, address, scenario, mode):
+    flags = ["--scenario", scenario, "--count", "7", "--concurrency", "3", "--duration", "100s"]
+    report = json.loads(tool("load", "--server", address, "--json", *flags, *mode))
+    assert (report["requests"], report["errors"]) == (7, 0)
+    assert 0 < report["p50_seconds"] <= report["max_seconds"]
+
+
+def test_load_finds_a_wrong_byte(tool, tmp_path):
+    for folder, seed in [("served", 1), ("other", 2)]:
+        (tmp_path / folder).mkdir()
+        for name in ("item", "author"):
+            np.save(f"{folder}/{name}.npy", np.full((50, 8), seed, np.float16))
+    flags = ["--tables", "served", "--recipes", ROOT / "examples/recipes", "--allow-shared-memory"]
+    with serve("127.0.0.1:0", *flags) as server:
+        load = ["load", "--server", server.address, "--scenario", "ranking", "--count", "5"]
+        for mode in ([], ["--shared-memory", "--concurrency", "2"]):
+            assert tool(*load, *mode, "--tables", "served").startswith("5 replies checked")
+            assert "wrong byte" in tool(*load, *mode, "--tables", "other", succeeds=False)
+
+
+def test_completions_are_a_script_that_bash_accepts(tool):
+    check = tool("completions", "bash") + "\ncomplete -p tensorsplice"
+    subprocess.run(["bash"], input=check, text=True, check=True, capture_output=True)

@@ -1,0 +1,196 @@
+"""Unmodified tritonclient against the Open Inference service.
+
+It needs an older protobuf than the other tests, and so has an environment of its own.
+"""
+
+import os
+import queue
+import sys
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype, shared_memory
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "interop"))
+from servers import PATIENCE_SECONDS, ROOT, serve
+
+RNG = np.random.default_rng(1)
+ITEM, AUTHOR = (RNG.standard_normal(shape).astype(np.float16) for shape in [(99, 128), (99, 64)])
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    tables = tmp_path_factory.mktemp("tables")
+    np.save(tables / "item.npy", ITEM)
+    np.save(tables / "author.npy", AUTHOR)
+    flags = ["--tables", tables, "--recipes", ROOT / "examples/recipes", "--allow-shared-memory"]
+    with serve("127.0.0.1:0", *flags) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with triton.InferenceServerClient(server.address) as client:
+        yield client
+
+
+def inputs(**arrays):
+    return [
+        triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(
+            array
+        )
+        for name, array in arrays.items()
+    ]
+
+
+def ranking():
+    user, cross = (RNG.standard_normal(shape).astype(np.float16) for shape in [(1, 200), (500, 13)])
+    items, authors = RNG.integers(99, size=(2, 500))
+    expected = np.concatenate([user.repeat(500, 0), ITEM[items], AUTHOR[authors], cross], 1)
+    return {"user": user, "item_ids": items, "author_ids": authors, "cross": cross}, expected
+
+
+def test_an_op_takes_its_scalars_as_parameters_and_its_lists_as_inputs(client):
+    a, b = RNG.standard_normal((2, 3, 4)).astype(np.float32)
+    result = client.infer("concat", inputs(x1=b, x0=a), parameters={"axis": 1}, request_id="7")
+    assert np.array_equal(result.as_numpy("y0"), np.concatenate([a, b], 1))
+    assert result.get_response().id == "7"
+    wanted = [triton.InferRequestedOutput("y1")]
+    result = client.infer("split", inputs(x0=a, sections=np.int32([1, -1])), outputs=wanted)
+    assert np.array_equal(result.as_numpy("y1"), a[1:])
+    assert result.as_numpy("y0") is None
+    result = client.infer("gather_rows", inputs(x1=np.int64([5])), parameters={"x0__table": "item"})
+    assert np.array_equal(result.as_numpy("y0"), ITEM[[5]])
+
+
+def test_lods_travel_as_tensors_both_ways(client):
+    rows = np.arange(5, dtype=np.int16)
+    parameters = {"length": 3, "pad_value": -1, "truncate": "keep_last"}
+    given = inputs(x0=rows, x0__lengths=np.int64([1, 4]))
+    result = client.infer("sequence_pad", given, parameters=parameters)
+    assert result.as_numpy("y0").tolist() == [[0, -1, -1], [2, 3, 4]]
+    result = client.infer(
+        "sequence_unpad", inputs(x0=result.as_numpy("y0"), x1=result.as_numpy("y1"))
+    )
+    assert result.as_numpy("y0__offsets").tolist() == [0, 1, 4]
+    given = inputs(x0=rows, x0__lengths0=np.int32([2]), x0__offsets1=np.int64([0, 2, 5]))
+    assert client.infer("concat", given).as_numpy("y0__offsets1").tolist() == [0, 2, 5]
+    result = client.infer("batch_to_sequence", inputs(x0=rows, lod__lengths=np.int64([2, 3])))
+    assert result.as_numpy("y0").tolist() == [1, 3, 0, 2, 4]
+    given = inputs(x0=rows, like=np.int64([[2], [3]]), like1__lengths=np.int64([3]))
+    assert client.infer("concat_grad", given).as_numpy("y1__offsets").tolist() == [0, 3]
+
+
+def test_the_ranking_recipe_is_a_model(client):
+    arrays, expected = ranking()
+    assert np.array_equal(client.infer("ranking", inputs(**arrays)).as_numpy("features"), expected)
+    assert client.is_server_live()
+    assert client.is_server_ready()
+    assert client.is_model_ready("ranking")
+    assert not client.is_model_ready("absent")
+    output = client.get_model_metadata("ranking").outputs[0]
+    assert (output.name, output.datatype, list(output.shape)) == ("features", "FP16", [-1, 405])
+    config = client.get_model_config("histories").config
+    assert [each.name for each in config.input] == ["item_ids", "item_ids__offsets"]
+    assert list(config.output[0].dims) == [-1, 100, 128]
+    assert len(client.get_model_repository_index().models) == 14
+
+
+def test_a_stream_answers_in_order_and_outlives_a_failure(client):
+    replies = queue.Queue()
+    client.start_stream(lambda result, error: replies.put(error or result))
+    for number in range(50):
+        rows = np.full((number * 3000, 2), number, np.int32)
+        model = "absent" if number == 7 else "stack"
+        client.async_stream_infer(model, inputs(x0=rows), request_id=str(number))
+    for number in range(50):
+        reply = replies.get(timeout=PATIENCE_SECONDS)
+        if number == 7:
+            assert "NOT_FOUND" in reply.message()
+        else:
+            assert reply.get_response().id == str(number)
+            assert np.array_equal(reply.as_numpy("y0"), np.full((1, number * 3000, 2), number))
+    client.stop_stream()
+
+
+def test_shared_memory_holds_an_input_and_the_output(client):
+    arrays, expected = ranking()
+    key, size = f"/tensorsplice-test-{os.getpid()}", 4000 + expected.nbytes
+    region = shared_memory.create_shared_memory_region("both", key, size)
+    try:
+        client.unregister_system_shared_memory()
+        client.register_system_shared_memory("both", key, size)
+        assert client.get_system_shared_memory_status().regions["both"].byte_size == size
+        shared_memory.set_shared_memory_region(region, [arrays["item_ids"]])
+        given, output = inputs(**arrays), triton.InferRequestedOutput("features")
+        given[1].set_shared_memory("both", 4000)
+        output.set_shared_memory("both", expected.nbytes, offset=4000)
+        shape = client.infer("ranking", given, outputs=[output]).get_output("features").shape
+        found = shared_memory.get_contents_as_numpy(region, np.float16, shape, offset=4000).copy()
+        assert np.array_equal(found, expected)
+        client.unregister_system_shared_memory("both")
+        assert not client.get_system_shared_memory_status().regions
+    finally:
+        shared_memory.destroy_shared_memory_region(region)
+
+
+@pytest.mark.parametrize(
+    ("datatype", "field", "values", "outcome"),
+    [
+        ("FP32", "fp32_contents", [1.5, -2], np.float32([1.5, -2])),
+        ("INT8", "int_contents", [-128, 5], np.int8([-128, 5])),
+        ("UINT64", "uint64_contents", [2**64 - 1, 0], np.uint64([2**64 - 1, 0])),
+        ("BOOL", "bool_contents", [True, False], np.bool_([True, False])),
+        ("INT8", "int_contents", [128, 5], "no INT8"),
+        ("FP16", "fp32_contents", [1, 2], "does not suit FP16"),
+        ("FP32", "fp32_contents", [1], "needs 8 bytes"),
+    ],
+)
+def test_typed_contents_are_taken_if_they_suit(server, datatype, field, values, outcome):
+    tensor = {"name": "x0", "datatype": datatype, "shape": [2], "contents": {field: values}}
+    request = service_pb2.ModelInferRequest(model_name="concat", inputs=[tensor])
+    with grpc.insecure_channel(server.address) as channel:
+        infer = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer
+        if isinstance(outcome, str):
+            with pytest.raises(grpc.RpcError, match=outcome):
+                infer(request)
+        else:
+            assert infer(request).raw_output_contents[0] == outcome.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("model", "names", "parameters", "words"),
+    [
+        ("absent", ["x0"], {}, "NOT_FOUND.*no model"),
+        ("concat", ["x0", "x2"], {}, "named x0, x1"),
+        ("concat", ["x0"], {"axes": 1}, 'no parameter "axes"'),
+        ("concat", ["x0", "x1__offsets"], {}, "not an input"),
+        ("ranking", ["user"], {}, "is missing"),
+    ],
+)
+def test_mistakes_are_named(client, model, names, parameters, words):
+    with pytest.raises(InferenceServerException, match=words):
+        client.infer(model, inputs(**dict.fromkeys(names, np.int64([0]))), parameters=parameters)
+
+
+def test_it_shares_the_tokens_and_limits_of_the_native_service(tmp_path):
+    (tmp_path / "token").write_text("sesame")
+    flags = ["--token-file", tmp_path / "token", "--memory-budget", "1MiB"]
+    with (
+        serve("127.0.0.1:0", *flags) as server,
+        triton.InferenceServerClient(server.address) as client,
+    ):
+        given, headers = (
+            inputs(x0=np.int8([1]), x1=np.int64([1 << 21])),
+            {"authorization": "Bearer sesame"},
+        )
+        assert client.is_server_ready()
+        with pytest.raises(InferenceServerException, match="UNAUTHENTICATED"):
+            client.infer("repeat_rows", given)
+        with pytest.raises(InferenceServerException, match=r"RESOURCE_EXHAUSTED.*--memory-budget"):
+            client.infer("repeat_rows", given, headers=headers)
+        assert server.metric('requests_total{op="repeat_rows",code="RESOURCE_EXHAUSTED"}') == 1
