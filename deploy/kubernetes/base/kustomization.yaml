@@ -1,0 +1,30 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+namespace: tensorsplice
+
+resources:
+  - namespace.yaml
+  - server.yaml
+  - scaling.yaml
+  - proxy.yaml
+
+images:
+  - name: tensorsplice
+    newName: registry.example.com/tensorsplice
+    newTag: 0.1.0
+
+# A generated name ends in a hash of the contents, so a change here restarts the pods in turn.
+configMapGenerator:
+  - name: tensorsplice
+    literals:
+      - TENSORSPLICE_DEVICE=cpu
+      - TENSORSPLICE_WORKERS=2
+      - TENSORSPLICE_MEMORY_BUDGET=1GiB
+      - TENSORSPLICE_TABLE_MEMORY=2GiB
+      - TENSORSPLICE_DRAIN_TIMEOUT=20s
+      - TENSORSPLICE_TABLES=/data/tables
+      - TENSORSPLICE_RECIPES=/data/recipes
+  - name: tensorsplice-proxy
+    files:
+      - haproxy.cfg

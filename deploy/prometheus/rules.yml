@@ -1,0 +1,115 @@
+groups:
+  - name: tensorsplice-recording
+    rules:
+      - record: op_device:tensorsplice_kernel_duration_seconds:p50_5m
+        expr: histogram_quantile(0.5, sum by (job, op, device, le) (rate(tensorsplice_kernel_duration_seconds_bucket[5m])))
+      - record: op_device:tensorsplice_kernel_duration_seconds:p99_5m
+        expr: histogram_quantile(0.99, sum by (job, op, device, le) (rate(tensorsplice_kernel_duration_seconds_bucket[5m])))
+      - record: op:tensorsplice_request_duration_seconds:p99_5m
+        expr: histogram_quantile(0.99, sum by (job, op, le) (rate(tensorsplice_request_duration_seconds_bucket[5m])))
+      - record: instance_device:tensorsplice_queue_duration_seconds:p99_5m
+        expr: histogram_quantile(0.99, sum by (job, instance, device, le) (rate(tensorsplice_queue_duration_seconds_bucket[5m])))
+      - record: device:tensorsplice_moved_bytes:rate5m
+        expr: sum by (job, device) (rate(tensorsplice_moved_bytes_total[5m]))
+      - record: code:tensorsplice_requests:rate5m
+        expr: sum by (job, code) (rate(tensorsplice_requests_total[5m]))
+
+      # Callers' own mistakes are not failures of the service.
+      - record: job:tensorsplice_failures_per_request:ratio_rate5m
+        expr: |
+          sum by (job) (
+            code:tensorsplice_requests:rate5m{code=~"UNAVAILABLE|DEADLINE_EXCEEDED|INTERNAL"}
+            or 0 * code:tensorsplice_requests:rate5m
+          ) / sum by (job) (code:tensorsplice_requests:rate5m)
+      # A series appears on its first use, which increase() would miss. This one starts at zero.
+      - record: instance:tensorsplice_internal_errors:total
+        expr: |
+          sum by (job, instance) (tensorsplice_requests_total{code="INTERNAL"})
+          or 0 * sum by (job, instance) (tensorsplice_build_info)
+      - record: instance_device:tensorsplice_evictions_per_lookup:ratio_rate5m
+        expr: |
+          rate(tensorsplice_primitive_cache_evictions_total[5m])
+          / (rate(tensorsplice_primitive_cache_hits_total[5m]) + rate(tensorsplice_primitive_cache_misses_total[5m]))
+      - record: instance:tensorsplice_memory_reserved_per_budget:avg5m
+        expr: avg_over_time(tensorsplice_memory_reserved_bytes[5m]) / tensorsplice_memory_budget_bytes
+
+  - name: tensorsplice-alerts
+    rules:
+      - alert: TensorspliceDown
+        expr: (sum(up{job="tensorsplice"}) or vector(0)) < 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica can be scraped.
+          action: Read a replica's last log line, which names a bad flag or file. If they are serving, fix the scrape job.
+
+      - alert: TensorspliceReplicaDown
+        expr: up{job="tensorsplice"} < 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped."
+          action: Read its log. If it was killed for memory, give it 1.5 times the budget, plus 128 MiB, plus the tables.
+
+      - alert: TensorspliceRequestsFailing
+        expr: job:tensorsplice_failures_per_request:ratio_rate5m > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests are refused as busy, time out or fail."
+          action: If the budget is full or the queue is long, add replicas. If one replica's log shows a GPU fault, restart it.
+
+      - alert: TensorspliceInternalError
+        expr: increase(instance:tensorsplice_internal_errors:total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has answered INTERNAL."
+          action: This is a bug in the server. Report it with the error from the log.
+
+      - alert: TensorspliceQueueLong
+        expr: instance_device:tensorsplice_queue_duration_seconds:p99_5m > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs wait over 50 ms for {{ $labels.device }} on {{ $labels.instance }}."
+          action: Add replicas, or cores and --workers. If the other replicas are idle, balance call by call.
+
+      - alert: TensorspliceBudgetNearlyFull
+        expr: instance:tensorsplice_memory_reserved_per_budget:avg5m > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} holds {{ $value | humanizePercentage }} of its memory budget."
+          action: Add replicas, or raise --memory-budget and the container's limit. If stalls are rising, find the slow caller.
+
+      - alert: TensorspliceRefusingConnections
+        expr: rate(tensorsplice_refused_connections_total[2m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is refusing connections."
+          action: Look for a caller that opens a connection for each call, or raise --max-connections.
+
+      - alert: TensorspliceCacheThrashing
+        expr: instance_device:tensorsplice_evictions_per_lookup:ratio_rate5m > 0.2
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }} keeps rebuilding its primitives for {{ $labels.device }}."
+          action: Raise --cache-entries, or have callers send fewer distinct shapes.
+
+      - alert: TensorspliceBrokenFile
+        expr: tensorsplice_broken_files > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot load a {{ $labels.kind }} file, and serves its old version or none."
+          action: Run tensorsplice check on the folders, and replace the file. If the log says that there is no room, raise --table-memory.
+
+      - alert: TensorspliceTablesNearlyFull
+        expr: tensorsplice_table_bytes / tensorsplice_table_memory_bytes > 0.8
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Tables hold {{ $value | humanizePercentage }} of their memory on {{ $labels.instance }}."
+          action: Raise --table-memory and the container's limit, since changing a table needs room for both versions.

@@ -1,0 +1,30 @@
+"""Fixtures that several of the deployment checks share."""
+
+import sys
+
+import pytest
+from programs import ROOT, TABLE_ROWS, Processes, need, run
+
+
+@pytest.fixture
+def processes():
+    with Processes() as processes:
+        yield processes
+
+
+@pytest.fixture(scope="session")
+def catalog(tmp_path_factory):
+    """The flags that serve the example recipes and small tables for them."""
+    tables = tmp_path_factory.mktemp("tables")
+    run(sys.executable, ROOT / "examples/make_tables.py", tables, "--rows", TABLE_ROWS)
+    return ["--tables", tables, "--recipes", ROOT / "examples/recipes"]
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """The environment in which a server finds the stand-in CUDA driver."""
+    need("c++")
+    folder = tmp_path_factory.mktemp("driver")
+    flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC"]
+    run("c++", *flags, ROOT / "tests/stand_in/driver.cpp", "-o", folder / "libcuda.so")
+    return {"LD_LIBRARY_PATH": str(folder)}

@@ -1,0 +1,121 @@
+"""Finds, starts and waits for the programs that read the files in deploy/."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+DEPLOY = ROOT / "deploy"
+BINARY = Path(os.environ.get("TENSORSPLICE_BINARY", ROOT / "target/debug/tensorsplice")).resolve()
+# Only turns a hang into a failure.
+PATIENCE_SECONDS = 120
+TABLE_ROWS = 2000
+# Neither the user's own server settings nor their proxy may reach what the tests start.
+ENVIRONMENT = {
+    key: value
+    for key, value in os.environ.items()
+    if not key.startswith("TENSORSPLICE_") and not key.lower().endswith("_proxy")
+}
+
+
+def need(*names):
+    if missing := [name for name in names if not shutil.which(name)]:
+        give_up = pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip
+        give_up(f"not on PATH: {', '.join(missing)}; deploy/check.sh installs the programs")
+
+
+def run(*command, stdin=None, check=True):
+    done = subprocess.run(
+        list(map(str, command)),
+        input=stdin,
+        env=ENVIRONMENT,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_SECONDS,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [held.getsockname()[1] for held in sockets]
+    for held in sockets:
+        held.close()
+    return ports
+
+
+def fetch(url):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(url, timeout=PATIENCE_SECONDS) as page:
+        return page.read().decode()
+
+
+def until(what, probe):
+    """Polls until `probe` gives something true, and returns that."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            if result := probe():
+                return result
+        time.sleep(0.1)
+    pytest.fail(f"gave up waiting for {what}")
+
+
+def total(page, prefix):
+    """The sum of the samples on a metrics page whose lines start with `prefix`."""
+    return sum(float(line.split()[-1]) for line in page.splitlines() if line.startswith(prefix))
+
+
+class Processes:
+    """Starts processes whose output goes to the test's, and ends them all."""
+
+    def __init__(self):
+        self.started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in reversed(self.started):
+            process.kill()
+            process.wait()
+
+    def start(self, *command, env=None):
+        process = subprocess.Popen(list(map(str, command)), env=ENVIRONMENT | (env or {}))
+        self.started.append(process)
+        return process
+
+    def until(self, process, what, probe):
+        """Waits as `until` does, but not for a process that has ended."""
+
+        def probe_while_running():
+            assert process.poll() is None, f"{process.args[0]} ended with {process.returncode}"
+            return probe()
+
+        return until(what, probe_while_running)
+
+
+class Server:
+    """A server on loopback, which is healthy once constructed."""
+
+    def __init__(self, processes, *flags, host="127.0.0.1", ports=None, env=None):
+        if not BINARY.is_file():
+            pytest.fail(f"there is no {BINARY}: run `cargo build`, or set TENSORSPLICE_BINARY")
+        self.address, self.metrics = (f"{host}:{port}" for port in ports or free_ports(2))
+        listen = ["--listen", self.address, "--metrics-listen", self.metrics]
+        self.process = processes.start(BINARY, "serve", *listen, *flags, env=env)
+        processes.until(self.process, "the server", lambda: fetch(f"http://{self.metrics}/healthz"))
+
+    def page(self):
+        return fetch(f"http://{self.metrics}/metrics")
+
+    def requests(self):
+        return total(self.page(), "tensorsplice_requests_total")

@@ -1,0 +1,130 @@
+# For `promtool test rules`. In each case, replica a is in trouble and replica b is not.
+rule_files:
+  - ../../deploy/prometheus/rules.yml
+evaluation_interval: 1m
+group_eval_order: [tensorsplice-recording, tensorsplice-alerts]
+
+tests:
+  - name: a service with no targets is down
+    interval: 1m
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{alertname="TensorspliceDown"}', value: 1}
+
+  - name: one replica goes, and then the other
+    interval: 1m
+    input_series:
+      - {series: 'up{job="tensorsplice", instance="a"}', values: 1 0x20}
+      - {series: 'up{job="tensorsplice", instance="b"}', values: 1x10 0x10}
+      - {series: 'up{job="other", instance="c"}', values: 0x20}
+      - {series: 'up{job="other", instance="d"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: TensorspliceReplicaDown, eval_time: 4m}
+      - {alertname: TensorspliceDown, eval_time: 10m}
+      - alertname: TensorspliceReplicaDown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: tensorsplice, instance: a}
+            exp_annotations:
+              summary: a cannot be scraped.
+              action: Read its log. If it was killed for memory, give it 1.5 times the budget, plus 128 MiB, plus the tables.
+    promql_expr_test:
+      - expr: count(ALERTS{alertname="TensorspliceDown", alertstate="firing"})
+        eval_time: 13m
+        exp_samples:
+          - {labels: "{}", value: 1}
+
+  - name: refusals count as failures, and callers' mistakes do not
+    interval: 1m
+    input_series:
+      - {series: 'tensorsplice_requests_total{job="a", op="concat", code="OK"}', values: 0+180x20}
+      - {series: 'tensorsplice_requests_total{job="a", op="concat", code="UNAVAILABLE"}', values: 0+60x20}
+      - {series: 'tensorsplice_requests_total{job="b", op="concat", code="OK"}', values: 0+180x20}
+      - {series: 'tensorsplice_requests_total{job="b", op="concat", code="INVALID_ARGUMENT"}', values: 0+60x20}
+    promql_expr_test:
+      - expr: job:tensorsplice_failures_per_request:ratio_rate5m
+        eval_time: 10m
+        exp_samples:
+          - {labels: 'job:tensorsplice_failures_per_request:ratio_rate5m{job="a"}', value: 0.25}
+          - {labels: 'job:tensorsplice_failures_per_request:ratio_rate5m{job="b"}', value: 0}
+      - expr: count by (job) (ALERTS{alertname="TensorspliceRequestsFailing", alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{job="a"}', value: 1}
+
+  - name: the first internal error is seen, and the alert clears
+    interval: 1m
+    input_series:
+      - {series: 'tensorsplice_build_info{instance="a", version="1"}', values: 1x40}
+      - {series: 'tensorsplice_build_info{instance="b", version="1"}', values: 1x40}
+      - {series: 'tensorsplice_requests_total{instance="a", op="split", code="INTERNAL"}', values: _x5 1x35}
+      - {series: 'tensorsplice_requests_total{instance="b", op="split", code="OK"}', values: 0+1x40}
+    alert_rule_test:
+      - {alertname: TensorspliceInternalError, eval_time: 3m}
+      - {alertname: TensorspliceInternalError, eval_time: 30m}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="TensorspliceInternalError", alertstate="firing"})
+        eval_time: 7m
+        exp_samples:
+          - {labels: '{instance="a"}', value: 1}
+
+  - name: kernel quantiles join the replicas
+    interval: 1m
+    input_series:
+      - {series: 'tensorsplice_kernel_duration_seconds_bucket{instance="a", op="concat", device="cpu", le="1"}', values: 0+60x10}
+      - {series: 'tensorsplice_kernel_duration_seconds_bucket{instance="a", op="concat", device="cpu", le="2"}', values: 0+60x10}
+      - {series: 'tensorsplice_kernel_duration_seconds_bucket{instance="a", op="concat", device="cpu", le="+Inf"}', values: 0+60x10}
+      - {series: 'tensorsplice_kernel_duration_seconds_bucket{instance="b", op="concat", device="cpu", le="1"}', values: 0x10}
+      - {series: 'tensorsplice_kernel_duration_seconds_bucket{instance="b", op="concat", device="cpu", le="2"}', values: 0+60x10}
+      - {series: 'tensorsplice_kernel_duration_seconds_bucket{instance="b", op="concat", device="cpu", le="+Inf"}', values: 0+60x10}
+    promql_expr_test:
+      - expr: round(1000 * op_device:tensorsplice_kernel_duration_seconds:p50_5m)
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{op="concat", device="cpu"}', value: 1000}
+      - expr: round(1000 * op_device:tensorsplice_kernel_duration_seconds:p99_5m)
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{op="concat", device="cpu"}', value: 1980}
+
+  - name: each lasting trouble fires on the replica that has it, and not at once
+    interval: 1m
+    input_series:
+      - {series: 'up{job="tensorsplice", instance="a"}', values: 1x40}
+      - {series: 'tensorsplice_queue_duration_seconds_bucket{instance="a", device="cpu", le="0.032"}', values: 0+90x40}
+      - {series: 'tensorsplice_queue_duration_seconds_bucket{instance="a", device="cpu", le="0.064"}', values: 0+100x40}
+      - {series: 'tensorsplice_queue_duration_seconds_bucket{instance="a", device="cpu", le="+Inf"}', values: 0+100x40}
+      - {series: 'tensorsplice_queue_duration_seconds_bucket{instance="b", device="cpu", le="0.032"}', values: 0+100x40}
+      - {series: 'tensorsplice_queue_duration_seconds_bucket{instance="b", device="cpu", le="0.064"}', values: 0+100x40}
+      - {series: 'tensorsplice_queue_duration_seconds_bucket{instance="b", device="cpu", le="+Inf"}', values: 0+100x40}
+      - {series: 'tensorsplice_memory_reserved_bytes{instance="a"}', values: 90x40}
+      - {series: 'tensorsplice_memory_budget_bytes{instance="a"}', values: 100x40}
+      - {series: 'tensorsplice_memory_reserved_bytes{instance="b"}', values: 70x40}
+      - {series: 'tensorsplice_memory_budget_bytes{instance="b"}', values: 100x40}
+      - {series: 'tensorsplice_refused_connections_total{instance="a"}', values: 0+1x40}
+      - {series: 'tensorsplice_refused_connections_total{instance="b"}', values: 0 9x40}
+      - {series: 'tensorsplice_primitive_cache_hits_total{instance="a", device="cpu"}', values: 0+70x40}
+      - {series: 'tensorsplice_primitive_cache_misses_total{instance="a", device="cpu"}', values: 0+30x40}
+      - {series: 'tensorsplice_primitive_cache_evictions_total{instance="a", device="cpu"}', values: 0+30x40}
+      - {series: 'tensorsplice_primitive_cache_hits_total{instance="b", device="cpu"}', values: 0+90x40}
+      - {series: 'tensorsplice_primitive_cache_misses_total{instance="b", device="cpu"}', values: 0+10x40}
+      - {series: 'tensorsplice_primitive_cache_evictions_total{instance="b", device="cpu"}', values: 0+10x40}
+      - {series: 'tensorsplice_broken_files{instance="a", kind="table"}', values: 1x40}
+      - {series: 'tensorsplice_broken_files{instance="b", kind="table"}', values: 1 0x40}
+      - {series: 'tensorsplice_table_bytes{instance="a"}', values: 90x40}
+      - {series: 'tensorsplice_table_memory_bytes{instance="a"}', values: 100x40}
+      - {series: 'tensorsplice_table_bytes{instance="b"}', values: 70x40}
+      - {series: 'tensorsplice_table_memory_bytes{instance="b"}', values: 100x40}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 4m}
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 35m
+        exp_samples:
+          - {labels: '{instance="a", alertname="TensorspliceQueueLong"}', value: 1}
+          - {labels: '{instance="a", alertname="TensorspliceBudgetNearlyFull"}', value: 1}
+          - {labels: '{instance="a", alertname="TensorspliceRefusingConnections"}', value: 1}
+          - {labels: '{instance="a", alertname="TensorspliceCacheThrashing"}', value: 1}
+          - {labels: '{instance="a", alertname="TensorspliceBrokenFile"}', value: 1}
+          - {labels: '{instance="a", alertname="TensorspliceTablesNearlyFull"}', value: 1}

@@ -1,0 +1,143 @@
+"""Gives the kustomizations to a real kube-apiserver, and compose.yaml to Compose. No pod runs."""
+
+import json
+import secrets
+from functools import partial
+from pathlib import Path
+
+import pytest
+from programs import BINARY, DEPLOY, ROOT, Processes, Server, free_ports, need, run, total
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+@pytest.fixture(scope="module")
+def kubectl(tmp_path_factory):
+    """Calls an API server that has the shipped namespace, and so its Pod Security profile."""
+    need("etcd", "kube-apiserver", "kubectl", "kustomize", "openssl")
+    folder, token = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex()
+    etcd_port, peer_port, port = free_ports(3)
+    etcd, peer = f"http://127.0.0.1:{etcd_port}", f"http://127.0.0.1:{peer_port}"
+    key, tokens, config = folder / "accounts.pem", folder / "tokens.csv", folder / "kubeconfig"
+    run("openssl", "genrsa", "-out", key, 2048)
+    tokens.write_text(f"{token},admin,admin,system:masters\n")
+    config.touch()
+    kubectl = partial(
+        *(run, "kubectl", "--kubeconfig", config, "--cache-dir", folder / "cache"),
+        *("--server", f"https://127.0.0.1:{port}", "--token", token),
+        *("--certificate-authority", folder / "apiserver.crt", "--namespace", "tensorsplice"),
+    )
+    with Processes() as processes:
+        processes.start(
+            *("etcd", "--data-dir", folder / "etcd", "--initial-cluster", f"default={peer}"),
+            *("--listen-client-urls", etcd, "--advertise-client-urls", etcd),
+            *("--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer),
+        )
+        api = processes.start(
+            *("kube-apiserver", "--etcd-servers", etcd, "--cert-dir", folder),
+            *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--secure-port", port),
+            *("--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.0.0.0/24"),
+            *("--token-auth-file", tokens, "--service-account-issuer=https://127.0.0.1"),
+            *("--service-account-key-file", key, "--service-account-signing-key-file", key),
+        )
+        ready = partial(kubectl, "get", "--raw", "/readyz", check=False)
+        processes.until(api, "kube-apiserver", lambda: ready().returncode == 0)
+        kubectl("apply", "--filename", DEPLOY / "kubernetes/base/namespace.yaml")
+        # In a cluster, a controller makes this.
+        kubectl("create", "serviceaccount", "default")
+        yield kubectl
+
+
+def dry_run(kubectl, manifests, check=True):
+    strict = ["--dry-run=server", "--validate=strict", "--warnings-as-errors"]
+    return kubectl("apply", *strict, "--output=json", "--filename=-", stdin=manifests, check=check)
+
+
+@pytest.fixture(scope="module", params=["base", "gpu"])
+def objects(request, kubectl):
+    """A kustomization's objects, as the API server would store them, by kind and name."""
+    manifests = run("kustomize", "build", DEPLOY / "kubernetes" / request.param).stdout
+    items = json.loads(dry_run(kubectl, manifests).stdout)["items"]
+    return {(item["kind"], item["metadata"]["name"]): item for item in items}
+
+
+def template(objects, name):
+    return objects["Deployment", name]["spec"]["template"]
+
+
+def check_settings(processes, settings, memory_limit, grace_seconds):
+    """Starts a server with a container's settings, and holds it to the container's bounds."""
+    assert int(settings["TENSORSPLICE_DRAIN_TIMEOUT"].removesuffix("s")) < grace_seconds
+    flags = run(BINARY, "serve", "--help").stdout
+    assert [key for key in settings if "TENSORSPLICE" in key and f"{key}=" not in flags] == []
+    recipes = ROOT / "examples/recipes"
+    page = Server(processes, "--tables", recipes, "--recipes", recipes, env=settings).page()
+    budget = total(page, "tensorsplice_memory_budget_bytes")
+    tables = total(page, "tensorsplice_table_memory_bytes")
+    assert min(budget, tables) > 0
+    assert 1.5 * budget + 128 * MIB + tables <= memory_limit
+
+
+@pytest.mark.parametrize("name", ["tensorsplice", "tensorsplice-proxy"])
+def test_the_restricted_profile_admits_each_pod_but_not_as_root(kubectl, objects, name):
+    # The profile is enforced on pods, not on the deployments that make them.
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}}
+    text = json.dumps(pod | {"spec": template(objects, name)["spec"]})
+    dry_run(kubectl, text)
+    as_root = text.replace('"runAsNonRoot": true', '"runAsNonRoot": false')
+    assert 'violates PodSecurity "restricted' in dry_run(kubectl, as_root, check=False).stderr
+
+
+def test_selectors_and_references_find_their_objects(objects):
+    for kind, name, deployment in [
+        ("Service", "tensorsplice", "tensorsplice-proxy"),
+        ("Service", "tensorsplice-replicas", "tensorsplice"),
+        ("PodDisruptionBudget", "tensorsplice", "tensorsplice"),
+        ("PodDisruptionBudget", "tensorsplice-proxy", "tensorsplice-proxy"),
+    ]:
+        selector = objects[kind, name]["spec"]["selector"]
+        labels = template(objects, deployment)["metadata"]["labels"]
+        assert selector.get("matchLabels", selector) == labels, (kind, name)
+    scaled = objects["HorizontalPodAutoscaler", "tensorsplice"]["spec"]["scaleTargetRef"]
+    assert (scaled["kind"], scaled["name"]) in objects
+    (volume,) = template(objects, "tensorsplice")["spec"]["volumes"]
+    assert ("PersistentVolumeClaim", volume["persistentVolumeClaim"]["claimName"]) in objects
+    proxy = template(objects, "tensorsplice-proxy")["spec"]
+    assert "haproxy.cfg" in objects["ConfigMap", proxy["volumes"][0]["configMap"]["name"]]["data"]
+    env = {variable["name"]: variable.get("value") for variable in proxy["containers"][0]["env"]}
+    assert objects["Service", env["REPLICAS_NAME"].split(".")[0]]["spec"]["clusterIP"] == "None"
+
+
+def test_a_pods_settings_fit_its_memory_and_grace_period(processes, objects, stand_in):
+    pod = template(objects, "tensorsplice")["spec"]
+    (container,) = pod["containers"]
+    settings = objects["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]["data"]
+    limits = container["resources"]["limits"]
+    assert ("nvidia.com/gpu" in limits) == (settings["TENSORSPLICE_DEVICE"] == "cuda")
+    sleep = container["lifecycle"]["preStop"]["sleep"]["seconds"]
+    memory = int(limits["memory"].removesuffix("Gi")) * GIB
+    check_settings(
+        processes, settings | stand_in, memory, pod["terminationGracePeriodSeconds"] - sleep
+    )
+
+
+@pytest.fixture(scope="module")
+def services():
+    need("docker-compose")
+    done = run("docker-compose", "--file", DEPLOY / "compose.yaml", "config", "--format", "json")
+    return json.loads(done.stdout)["services"]
+
+
+def test_compose_publishes_on_loopback_and_mounts_what_exists(services):
+    for service in services.values():
+        assert {port.get("host_ip") for port in service["ports"]} == {"127.0.0.1"}
+        binds = [volume["source"] for volume in service["volumes"] if volume["type"] == "bind"]
+        assert [source for source in binds if not Path(source).exists()] == []
+
+
+def test_composes_settings_fit_its_memory_and_grace_period(processes, services):
+    server = services["tensorsplice"]
+    grace = int(server["stop_grace_period"].removesuffix("s"))
+    settings = server["environment"] | {"TENSORSPLICE_DEVICE": "cpu"}
+    check_settings(processes, settings, int(server["mem_limit"]), grace)
