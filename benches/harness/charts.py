@@ -30,8 +30,8 @@ def text(x: float, y: float, words: str, style: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(words)}</text>'
 
 
-def bars(left: float, top: float, unit_width: float, rows: list[Bar]) -> list[str]:
-    """Bars from zero on a linear scale, with their labels to the left of `left`."""
+def bars(left: float, top: float, unit_width: float, rows: list[Bar], mark: float = 0) -> list[str]:
+    """Bars from zero on a linear scale, named on the left. Their values keep clear of `mark`."""
     shapes = []
     for at, bar in enumerate(rows):
         y, width = top + at * ROW, max(1.5, bar.value * unit_width)
@@ -41,7 +41,7 @@ def bars(left: float, top: float, unit_width: float, rows: list[Bar]) -> list[st
         shapes += [
             text(left - 8, y + 12, bar.label, f'text-anchor="end" {stress}'),
             f'<rect x="{left:.0f}" y="{y:.0f}" width="{width:.1f}" height="15" rx="2" {paint}/>',
-            text(left + width + 6, y + 12, bar.text, stress),
+            text(left + max(width, mark * unit_width) + 6, y + 12, bar.text, stress),
         ]
     return shapes
 
@@ -96,7 +96,7 @@ def kernels_chart(part: Part, hardware: str) -> str | None:
     shapes = [
         f'<path d="M{tie:.0f} {top - 6}V{bottom}" stroke="{INK}" stroke-dasharray="2 3"/>',
         text(tie, top - 12, "the best peer", 'text-anchor="middle" font-size="12"'),
-        *bars(left, top, unit_width, rows),
+        *bars(left, top, unit_width, rows, mark=1),
     ]
     heading = "Kernel speed over the best peer for each workload (longer is better)"
     peers = ", ".join(map(title, part.versions))

@@ -23,6 +23,8 @@ Json = dict[str, Any]
 PATIENCE_SECONDS = 300
 GRACE_SECONDS = 10
 LOG_TAIL_BYTES = 4000
+# Fields of /proc/PID/stat, counted from the one after the name.
+PARENT, MINOR_FAULTS = 1, 7
 # A caller's settings must not change what is measured.
 IGNORED_VARIABLES = ("TENSORSPLICE_", "MALLOC_", "GLIBC_TUNABLES", "PYTHON", "RUST_LOG")
 # One thread for each maths library, and no usage reports from ONNX Runtime.
@@ -107,17 +109,24 @@ class Process:
         """User and system time so far, with that of its live descendants."""
         return sum(map(cpu_seconds, family(self.child.pid)))
 
+    def page_faults(self) -> int:
+        return sum(int(status(pid)[MINOR_FAULTS]) for pid in family(self.child.pid))
+
 
 def output_of(command: Command) -> str:
     with Process(command) as process:
         return process.output()
 
 
+def status(pid: int) -> list[bytes]:
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
 def family(root: int) -> list[int]:
     parents = {}
-    for stat in Path("/proc").glob("[0-9]*/stat"):
+    for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            parents[int(stat.parent.name)] = int(stat.read_bytes().rpartition(b")")[2].split()[1])
+            parents[int(folder.name)] = int(status(int(folder.name))[PARENT])
     members = [root]
     for member in members:
         members.extend(pid for pid, parent in parents.items() if parent == member)

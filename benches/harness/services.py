@@ -35,10 +35,11 @@ def race(part: Part, case: str, contenders: Contenders) -> None:
 
 def warm_and_load(setup: Setup, server: Server) -> Json:
     server.load(WARM_UP_SECONDS)
-    before = server.process.cpu_seconds()
+    faults, cpu = server.process.page_faults(), server.process.cpu_seconds()
     report = server.load(setup.load_seconds)
-    spent = server.process.cpu_seconds() - before
-    return report | {"cpu_seconds": spent / max(1, report["requests"])}
+    cpu, faults = server.process.cpu_seconds() - cpu, server.process.page_faults() - faults
+    calls = max(1, report["requests"])
+    return report | {"cpu_seconds": cpu / calls, "page_faults": faults / calls}
 
 
 def race_servers(

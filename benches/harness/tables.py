@@ -130,10 +130,18 @@ def load_cells(part: Part, case: str, contender: str) -> list[str]:
         part.median(case, contender, key)
         for key in ("cpu_seconds", "requests_per_second", "p50_seconds", "p99_seconds")
     )
-    return [micros(cpu), number(rate), micros(p50), micros(p99)]
+    faults = part.median(case, contender, "page_faults")
+    faulted = "" if faults is None else f"{faults:,.0f}"
+    return [micros(cpu), faulted, number(rate), micros(p50), micros(p99)]
 
 
-LOAD_HEADER = ["Server CPU a call, µs", "Calls a second", "Median, µs", "p99, µs"]
+LOAD_HEADER = [
+    "Server CPU a call, µs",
+    "Page faults a call",
+    "Calls a second",
+    "Median, µs",
+    "p99, µs",
+]
 
 
 def cpu_target(part: Part, case: str, peer: str) -> Target | None:
@@ -203,7 +211,7 @@ def ranking(part: Part) -> Section:
     ]
     rows = [
         ["NumPy, in process", *load_cells(part, "ranking", "numpy")],
-        [f"{PRODUCT}, its kernel alone", "", "", micros(kernel), ""],
+        [f"{PRODUCT}, its kernel alone", "", "", "", micros(kernel), ""],
         [f"{PRODUCT}, Unix socket and shared memory", *load_cells(part, "ranking", SHARED_MEMORY)],
         *(
             [f"{title(name)}, TCP with the output in the reply", *load_cells(part, "ranking", name)]
