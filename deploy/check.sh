@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Checks each file in deploy/ with the program that reads it. Arguments go to pytest.
-# It needs Debian or Ubuntu, Go, micromamba, Python 3.11 or later, a C++ compiler and a built server
-# (TENSORSPLICE_BINARY, or target/debug/tensorsplice). It installs the rest under target/ci, without root.
+# It needs Debian, Go, micromamba, Python 3.11 or later, a C++ compiler and a built server
+# (TENSORSPLICE_BINARY, or target/debug/tensorsplice). It installs the rest under target/ci.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=$PWD/target/ci/venv
