@@ -76,8 +76,10 @@ def pytorch_call(workload: Workload) -> Call | None:
     shapes = workload["pieces"] * workload["repeat"]
     pieces = [random_tensor(shape, workload["dtype"]) for shape in shapes]
     first, axis, op = pieces[0], workload["axis"], workload["op"]
-    if workload["output_layout"]:
-        return reorder_call(first, workload["layout"], workload["output_layout"])
+    if workload["output_layout"] or workload["layout"] != "row_major":
+        is_reorder = workload["output_layout"] and len(pieces) == 1 and first.shape[1] % 16 == 0
+        before, after = workload["layout"], workload["output_layout"]
+        return reorder_call(first, before, after) if is_reorder else None
     if op in ("concat", "split"):
         whole = torch.cat(pieces, axis)
         if op == "concat":
@@ -143,11 +145,12 @@ def report_large(result: Workload) -> None:
 
 def report_batch(result: Workload) -> None:
     calls = [call for _ in range(result["batch"]) if (call := pytorch_call(result))]
-    ours, theirs = result["total_seconds"], wall_seconds(calls)
-    print(
-        f"{result['name']}: {ours * 1e6:.0f} us with host time (kernel "
-        f"{result['seconds'] * 1e6:.1f} us), PyTorch {theirs * 1e6:.0f} us: {theirs / ours:.1f}x"
-    )
+    ours, kernel = result["total_seconds"], result["seconds"]
+    line = f"{result['name']}: {ours * 1e6:.0f} us with host time (kernel {kernel * 1e6:.1f} us)"
+    if calls:
+        theirs = wall_seconds(calls)
+        line += f", PyTorch {theirs * 1e6:.0f} us: {theirs / ours:.1f}x"
+    print(line)
 
 
 def benchmark(binary: str, workloads: str | None) -> None:

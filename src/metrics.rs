@@ -33,6 +33,7 @@ const MISSING_IDS: &str = "tensorsplice_missing_ids_total";
 const RELOADS: &str = "tensorsplice_reloads_total";
 const CATALOG_ENTRIES: &str = "tensorsplice_catalog_entries";
 const BROKEN_FILES: &str = "tensorsplice_broken_files";
+const SERVING: &str = "tensorsplice_serving";
 const BUILD_INFO: &str = "tensorsplice_build_info";
 
 /// Installs the Prometheus recorder. Handles made before this record nothing.
@@ -76,6 +77,10 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
     describe_counter!(RELOADS, "Table and recipe files read, at start-up or after a change.");
     describe_gauge!(CATALOG_ENTRIES, "Tables and recipes being served.");
     describe_gauge!(BROKEN_FILES, "Files that could not be loaded as they now stand.");
+    describe_gauge!(
+        SERVING,
+        "1 while health is SERVING, and 0 while loading, draining or after a GPU fault."
+    );
     // At zero from the start, so that the first increase shows in a rate.
     counter!(REFUSED_CONNECTIONS).increment(0);
     [Side::Sender, Side::Reader].into_iter().for_each(|side| side.stalls().increment(0));
@@ -90,6 +95,7 @@ pub struct Levels {
     pub budget_bytes: u64,
     pub window_bytes: u64,
     pub connections: u64,
+    pub serving: bool,
 }
 
 pub fn set_levels(levels: &Levels) {
@@ -97,6 +103,7 @@ pub fn set_levels(levels: &Levels) {
     gauge!(MEMORY_BUDGET).set(levels.budget_bytes as f64);
     gauge!(WINDOW_BYTES).set(levels.window_bytes as f64);
     gauge!(CONNECTIONS).set(levels.connections as f64);
+    gauge!(SERVING).set(f64::from(levels.serving));
 }
 
 /// The part that a stalled caller had to play.

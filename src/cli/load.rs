@@ -126,7 +126,7 @@ pub struct Payload {
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
 
-    /// Write this many StreamRequests, each after its length as a varint, in place of one RunRequest.
+    /// Write this many StreamRequests in place of one RunRequest.
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
     stream: Option<u32>,
 

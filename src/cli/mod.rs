@@ -37,7 +37,7 @@ enum Command {
     Health(remote::Remote),
     /// Load a server, check its replies, and print throughput and latency.
     Load(load::Load),
-    /// Write one of the load scenarios as binary protobuf, for ghz.
+    /// Write one of the load scenarios as length-prefixed protobuf, for ghz.
     Payload(load::Payload),
     /// Time the server's own primitives beside a plain copy, with no network.
     Bench(tools::Bench),

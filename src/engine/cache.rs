@@ -58,6 +58,16 @@ impl<T> Cache<T> {
         Self { entries, metrics }
     }
 
+    /// Looks without counting.
+    pub fn peek(&self, key: &Key) -> Option<Entry<T>> {
+        self.entries.as_ref()?.peek(key)
+    }
+
+    /// For a primitive that was kept from an earlier look.
+    pub fn count_hit(&self) {
+        self.metrics.hits.increment(1);
+    }
+
     /// The primitive, and whether it was cached. Threads that miss at once each build their own,
     /// which costs less than making an I/O thread wait.
     pub fn get_or_build(

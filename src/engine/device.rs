@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::{DeviceInfo, DeviceKind, cache::Cache, reply::Outputs};
 use crate::{
     backend::{Backend, Target, Targets, Work, Worker},
     error::{Result, error},
     memory::{Buffer, SharedRange},
-    op::{Key, Stage},
-    plan::{OUTPUT_ALIGN, Plan, Primitive, Sizes},
+    op::{Key, Specs, Stage},
+    plan::{OUTPUT_ALIGN, Plan, Primitive, RowMaps, Sizes},
     scheduler::Workers,
 };
 
@@ -35,6 +37,14 @@ impl<B: Backend> Device<B> {
         DeviceInfo { kind, name: self.name.clone(), description, workers: self.workers.count() }
     }
 
+    pub fn cached(&self, key: &Key) -> Option<Arc<Primitive<B::Tuning>>> {
+        self.cache.peek(key)
+    }
+
+    pub fn count_hit(&self) {
+        self.cache.count_hit();
+    }
+
     /// The key's primitive, and whether it was cached.
     pub fn primitive(&self, key: Key) -> (Arc<Primitive<B::Tuning>>, bool) {
         self.cache.get_or_build(key, |key| {
@@ -43,49 +53,70 @@ impl<B: Backend> Device<B> {
     }
 }
 
-/// Binds a stage. Returns its work, its outputs, and whatever came with the primitive.
+/// A stage's plan, and the places of its outputs.
+pub(super) struct Bound<T> {
+    pub plan: Plan<T>,
+    pub targets: Targets,
+    pub outputs: Outputs,
+    buffer_bytes: u64,
+    /// The outputs that the host writes.
+    computed: Vec<(Target, Bytes)>,
+}
+
 /// `regions` has the places of the outputs that do not go in the job's buffer.
-pub fn prepare<T, X>(
-    Stage { key, maps, sources, outputs, computed }: Stage,
+pub(super) fn bind<T>(
+    maps: RowMaps,
+    sources: &[Bytes],
+    specs: Specs,
+    given: Vec<(usize, Bytes)>,
     regions: &[Option<SharedRange>],
-    primitive: impl FnOnce(Key) -> (Arc<Primitive<T>>, X),
-    allocate: impl FnOnce(usize) -> Result<Buffer>,
-) -> Result<(Work<T>, Outputs, X)> {
-    let (mut written, mut end) = (Vec::new(), 0);
+    primitive: Arc<Primitive<T>>,
+) -> Result<Bound<T>> {
+    let (mut computed, mut buffer_bytes) = (Vec::new(), 0);
     let (mut offsets, mut slots, mut targets) = (Sizes::new(), Sizes::new(), Targets::new());
-    let mut given = computed.iter().peekable();
-    for (at, output) in outputs.iter().enumerate() {
-        offsets.push(end);
-        let target = match regions.get(at) {
-            Some(Some(range)) => Target::Shared(range.clone()),
-            _ => Target::Buffer(std::mem::replace(
-                &mut end,
-                offsets[at] + output.bytes().next_multiple_of(OUTPUT_ALIGN),
-            )),
+    let mut given = given.into_iter().peekable();
+    for (at, output) in specs.iter().enumerate() {
+        offsets.push(buffer_bytes);
+        let target = if let Some(Some(range)) = regions.get(at) {
+            Target::Shared(range.clone())
+        } else {
+            buffer_bytes += output.bytes().next_multiple_of(OUTPUT_ALIGN);
+            Target::Buffer(offsets[at])
         };
         match given.next_if(|(position, _)| *position == at) {
-            Some((_, bytes)) => written.push((target, bytes)),
+            Some((_, bytes)) => computed.push((target, bytes)),
             None => {
                 slots.push(output.bytes());
                 targets.push(target);
             }
         }
     }
-    let (primitive, extra) = primitive(key);
     let plan = Plan::bind(
         primitive,
         maps,
         sources.iter().map(|input| input.len() as u64).collect(),
         slots,
     )?;
-    let mut buffer = allocate(end as usize)?;
-    for (target, bytes) in written {
+    Ok(Bound { plan, targets, outputs: Outputs { specs, offsets }, buffer_bytes, computed })
+}
+
+/// Binds a stage and gives it memory. Returns its work, its outputs, and whatever came with the primitive.
+pub fn prepare<T, X>(
+    Stage { key, maps, sources, outputs, computed }: Stage,
+    regions: &[Option<SharedRange>],
+    primitive: impl FnOnce(Key) -> (Arc<Primitive<T>>, X),
+    allocate: impl FnOnce(usize) -> Result<Buffer>,
+) -> Result<(Work<T>, Outputs, X)> {
+    let (primitive, extra) = primitive(key);
+    let bound = bind(maps, &sources, outputs, computed, regions, primitive)?;
+    let mut buffer = allocate(bound.buffer_bytes as usize)?;
+    for (target, bytes) in bound.computed {
         match target {
             Target::Buffer(offset) => {
-                buffer[offset as usize..][..bytes.len()].copy_from_slice(bytes)
+                buffer[offset as usize..][..bytes.len()].copy_from_slice(&bytes)
             }
-            Target::Shared(range) => range.write(bytes),
+            Target::Shared(range) => range.write(&bytes),
         }
     }
-    Ok((Work::new(plan, sources, buffer, targets)?, Outputs { specs: outputs, offsets }, extra))
+    Ok((Work::new(bound.plan, sources, buffer, bound.targets)?, bound.outputs, extra))
 }

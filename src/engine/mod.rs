@@ -10,6 +10,7 @@ mod lane;
 mod program_tests;
 mod reply;
 mod request;
+mod template;
 #[cfg(test)]
 mod tests;
 
@@ -23,6 +24,7 @@ pub use device::prepare;
 pub use lane::Lane;
 pub use reply::{Outputs, Recipient, Response, Stats, lost};
 pub use request::{Draft, Request, Sharing, Wanted, Work};
+pub use template::Template;
 
 use self::{
     device::Device,

@@ -64,6 +64,7 @@ pub fn lost() -> Error {
 }
 
 /// The outputs, and where each will lie in the job's buffer.
+#[derive(Clone)]
 pub struct Outputs {
     pub(super) specs: Specs,
     pub(super) offsets: Sizes,

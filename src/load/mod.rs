@@ -309,12 +309,13 @@ impl Tally {
     }
 }
 
-/// One encoded `RunRequest`, or so many `StreamRequest`s behind their lengths, as ghz reads them.
+/// One `RunRequest`, or so many `StreamRequest`s, each behind its length. ghz tries that form first,
+/// and can misread a bare message as it.
 pub fn payload(scenario: Scenario, messages: Option<u32>, ids_below: u64) -> Result<Vec<u8>> {
     let tables = TABLES.map(|_| Rc::new(Table { rows: ids_below, row_bytes: 0, data: None }));
     let mut generator = Generator::new(1);
     let mut request = || scenario.case(&mut generator, &tables).map(|case| case.request);
-    let Some(messages) = messages else { return Ok(request()?.encode_to_vec()) };
+    let Some(messages) = messages else { return Ok(request()?.encode_length_delimited_to_vec()) };
     let mut bytes = Vec::new();
     for id in 1..=u64::from(messages) {
         let body = Some(proto::stream_request::Body::Run(request()?));

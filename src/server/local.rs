@@ -4,9 +4,10 @@ use std::{cell::RefCell, mem, rc::Rc, sync::Arc};
 
 use tokio::sync::{Notify, oneshot};
 
-use super::layers::Held;
+use super::{layers::Held, native::Repeats};
 use crate::{
-    engine::{self, Engine, Lane, Next, Ready, Recipient, Request, Response},
+    backend::Inputs,
+    engine::{self, Engine, Lane, Next, Ready, Recipient, Request, Response, Template},
     error::{Result, ensure},
     memory::Reservation,
 };
@@ -15,6 +16,7 @@ use crate::{
 pub struct Local {
     pub engine: Arc<Engine>,
     pub max_message_bytes: usize,
+    pub repeats: RefCell<Repeats>,
     lane: RefCell<Lane>,
     lane_filled: Notify,
 }
@@ -48,6 +50,7 @@ impl Local {
         let local = Rc::new(Self {
             engine,
             max_message_bytes,
+            repeats: RefCell::default(),
             lane: RefCell::default(),
             lane_filled: Notify::new(),
         });
@@ -132,9 +135,25 @@ impl Local {
     }
 
     pub fn submit(&self, ready: Ready, reservation: Reservation, recipient: impl Recipient) {
+        self.with_lane(|lane| self.engine.submit(ready, reservation, lane, recipient));
+    }
+
+    pub fn submit_like(
+        &self,
+        template: &Template,
+        inputs: Inputs,
+        reservation: Reservation,
+        recipient: impl Recipient,
+    ) {
+        self.with_lane(|lane| {
+            self.engine.submit_like(template, inputs, reservation, lane, recipient)
+        });
+    }
+
+    fn with_lane(&self, submit: impl FnOnce(&mut Lane)) {
         let lane = &mut *self.lane.borrow_mut();
         let was_empty = lane.is_empty();
-        self.engine.submit(ready, reservation, lane, recipient);
+        submit(lane);
         if was_empty && !lane.is_empty() {
             self.lane_filled.notify_one();
         }

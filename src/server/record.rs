@@ -30,6 +30,11 @@ impl Record {
         std::mem::forget(self);
     }
 
+    pub fn fail(self, error: Error) -> Error {
+        self.finish(Some(&error));
+        error
+    }
+
     pub fn finish(mut self, failure: Option<&Error>) {
         self.code = failure.map_or(Code::Ok, |error| error.reason().code());
         let op = self.op.name();

@@ -69,6 +69,7 @@ impl Pages {
             budget_bytes: budget.limit(),
             window_bytes: self.shared.settings.allowance.used() as u64,
             connections: self.door.connections() as u64,
+            serving: self.shared.standard.is_serving(),
         });
         self.recorder.render()
     }

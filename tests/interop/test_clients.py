@@ -12,6 +12,7 @@ import subprocess
 import grpc
 import numpy as np
 import pytest
+from servers import ROOT
 
 MIB = 1 << 20
 README_ADDRESS = "127.0.0.1:50051"
@@ -133,3 +134,11 @@ def test_readme_grpcurl_example_gives_the_reply_shown(address, readme):
     assert done.returncode == 0, done.stderr
     # The stats differ on each run.
     assert json.loads(done.stdout)["outputs"] == json.loads(shown)["outputs"]
+
+
+def test_the_rust_example_builds_and_runs(address):
+    manifest, target = ROOT / "examples/rust/Cargo.toml", ROOT / "target/example"
+    command = ["cargo", "run", "--quiet", "--manifest-path", manifest, "--target-dir", target]
+    done = subprocess.run([*command, "--", address], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("gave shape [2, 3]") == 4

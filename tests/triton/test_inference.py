@@ -92,7 +92,7 @@ def test_the_ranking_recipe_is_a_model(client):
     assert client.is_server_ready()
     assert client.is_model_ready("ranking")
     assert not client.is_model_ready("absent")
-    output = client.get_model_metadata("ranking").outputs[0]
+    (output,) = client.get_model_metadata("ranking").outputs
     assert (output.name, output.datatype, list(output.shape)) == ("features", "FP16", [-1, 405])
     config = client.get_model_config("histories").config
     assert [each.name for each in config.input] == ["item_ids", "item_ids__offsets"]
@@ -132,6 +132,10 @@ def test_shared_memory_holds_an_input_and_the_output(client):
         shape = client.infer("ranking", given, outputs=[output]).get_output("features").shape
         found = shared_memory.get_contents_as_numpy(region, np.float16, shape, offset=4000).copy()
         assert np.array_equal(found, expected)
+        offsets = triton.InferRequestedOutput("y0__offsets")
+        offsets.set_shared_memory("both", 100)
+        client.infer("repeat_rows", inputs(x0=np.int8([1]), x1=np.int64([3])), outputs=[offsets])
+        assert shared_memory.get_contents_as_numpy(region, np.int64, [2]).tolist() == [0, 3]
         client.unregister_system_shared_memory("both")
         assert not client.get_system_shared_memory_status().regions
     finally:

@@ -4,6 +4,7 @@
 use std::{arch::x86_64::*, ptr, sync::OnceLock};
 
 use super::{
+    columns::{self, Column, Shape},
     runs::{self, Run, Walk},
     weave::{Grid, Lanes},
 };
@@ -13,6 +14,12 @@ use crate::plan::Direction;
 pub unsafe fn copy(walk: impl Walk, bytes: usize) {
     // SAFETY: the caller vouches for the runs.
     unsafe { runs::by_length(walk, bytes) }
+}
+
+#[target_feature(enable = "avx2")]
+pub unsafe fn columns(shape: Shape, columns: &[Column], wide_stride: usize, rows: usize) {
+    // SAFETY: the caller vouches for the columns.
+    unsafe { columns::by_tiles(shape, columns, wide_stride, rows) }
 }
 
 /// Copies runs of 64 bytes or more past the cache. [`fence`] must follow before anyone reads them.

@@ -6,8 +6,11 @@
 
 use std::{ops::Range, ptr};
 
+use smallvec::SmallVec;
+
 use super::{
     Cpu, Tuning,
+    columns::{self, Column},
     runs::{self, Indexed, Mode, Strided},
     weave::{self, Grid, Spaced},
 };
@@ -30,6 +33,13 @@ pub(super) fn run(cpu: &Cpu, work: &Work<Tuning>, part: &Part) {
         let schedule = &plan.tuning().passes[index];
         let walker = Walker { work, pass, mode, share: part.share };
         let (mut first, end) = (part.steps.start, part.steps.end.min(map.steps()));
+        if let (Some(shape), Rows::Range { src_first, dst_first }) = (schedule.columns, map.rows())
+            && end > first + 1
+        {
+            // SAFETY: these steps are within the map that the pass was checked with.
+            unsafe { walker.columns(shape, src_first + first, dst_first + first, end - first) };
+            continue;
+        }
         while first < end {
             let tile = first..first.saturating_add(schedule.tile_steps).min(end);
             first = tile.end;
@@ -248,17 +258,41 @@ impl Walker<'_> {
         }
     }
 
+    /// For more than one step, which is never cut into shares.
+    unsafe fn columns(&self, shape: columns::Shape, src_row: u64, dst_row: u64, rows: u64) {
+        let moves = self.pass.moves();
+        let column = |each: &Move| {
+            let (lane, wide) = self.ends(each, shape.direction, src_row, dst_row);
+            Column { lane, wide, width: each.run_bytes as usize }
+        };
+        let all: SmallVec<[Column; 32]> = moves.iter().map(column).collect();
+        let Some((_, wide)) = shape.direction.sides(&moves[0]) else {
+            unreachable!("columns have lanes")
+        };
+        // SAFETY: the columns' runs are exactly those of these moves in these rows.
+        unsafe {
+            columns::copy(self.mode.isa, shape, &all, wide.row_stride as usize, rows as usize)
+        };
+    }
+
+    /// A move's first run in these rows, on the lane side and on the wide side.
+    fn ends(
+        &self,
+        each: &Move,
+        direction: Direction,
+        src_row: u64,
+        dst_row: u64,
+    ) -> (*mut u8, *mut u8) {
+        let src = each.src.as_ref().map_or(ptr::null(), |src| self.src(src, src_row));
+        direction.orient(src.cast_mut(), self.dst(&each.dst, dst_row))
+    }
+
     unsafe fn weave(&self, weave: &Weave, src_row: u64, dst_row: u64, rows: u64) {
         // Narrow columns are too little to share, so the first share of a step takes them all.
         if self.share.range(1).is_empty() {
             return;
         }
-        let ends = |each: &Move| {
-            let src =
-                each.src.as_ref().map_or(ptr::null(), |src| self.src(src, src_row)).cast_mut();
-            let dst = self.dst(&each.dst, dst_row);
-            weave.direction.orient(src, dst)
-        };
+        let ends = |each| self.ends(each, weave.direction, src_row, dst_row);
         let mut lanes = [ptr::null_mut(); LANE_GROUP];
         for group in self.pass.moves()[weave.moves.clone()].chunks(LANE_GROUP) {
             lanes.iter_mut().zip(group).for_each(|(lane, each)| *lane = ends(each).0);

@@ -15,6 +15,8 @@ const LIBRARY_BYTES: usize = 2048;
 const MIN_STREAMING_BYTES: usize = 512;
 /// How far ahead of its copying a gather asks for rows, in cache lines.
 const PREFETCH_LINES: usize = 96;
+/// Rows of this size in all stay in the second-level cache from being asked for until they are copied.
+const SHORT_GATHER_BYTES: usize = 192 << 10;
 
 /// How one job's copies are made.
 #[derive(Clone, Copy)]
@@ -75,12 +77,20 @@ impl Walk for Indexed<'_> {
     unsafe fn each(self, bytes: usize, run: impl Run) {
         // The hardware takes over within a long row, once it has seen the start.
         let wanted = bytes.min(1024);
-        let ahead = PREFETCH_LINES / wanted.div_ceil(64).max(1);
+        let lines = |row: u64, ask: fn(*const u8)| {
+            let start = self.src.wrapping_add((row as usize).wrapping_mul(self.src_stride));
+            (0..wanted).step_by(64).for_each(|offset| ask(start.wrapping_add(offset)));
+            ask(start.wrapping_add(wanted).wrapping_sub(1));
+        };
+        // A short gather asks for all its rows first, which overlaps their page walks best.
+        let short = wanted >= 64 && self.index.len() * wanted <= SHORT_GATHER_BYTES;
+        if short {
+            self.index.iter().for_each(|&row| lines(row, prefetch_far));
+        }
+        let ahead = if short { 8 } else { PREFETCH_LINES / wanted.div_ceil(64).max(1) };
         for (at, &row) in self.index.iter().enumerate() {
             if let Some(&later) = self.index.get(at + ahead) {
-                let start = self.src.wrapping_add((later as usize).wrapping_mul(self.src_stride));
-                (0..wanted).step_by(64).for_each(|offset| prefetch(start.wrapping_add(offset)));
-                prefetch(start.wrapping_add(wanted).wrapping_sub(1));
+                lines(later, prefetch);
             }
             // SAFETY: the caller vouches for each destination, and for each row that is not blank.
             unsafe {
@@ -94,13 +104,24 @@ impl Walk for Indexed<'_> {
     }
 }
 
+/// Asks for a line that is about to be used.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
+    hint::<3>(address);
+}
+
+/// Asks for a line that would only crowd the first-level cache until it is used.
+#[inline(always)]
+pub fn prefetch_far(address: *const u8) {
+    hint::<2>(address);
+}
+
+#[inline(always)]
+fn hint<const LOCALITY: i32>(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch is a hint, which never faults, and every x86-64 has the instruction.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+        std::arch::x86_64::_mm_prefetch::<LOCALITY>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

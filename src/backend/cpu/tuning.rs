@@ -1,13 +1,18 @@
 //! Chooses, once for each primitive, how its moves are grouped and how many rows make a tile.
 
+use super::columns;
 use crate::plan::{Pass, Pattern, Unit};
 
 /// A tile's wide rows stay in the first-level cache while every move visits them.
 const TILE_BYTES: u64 = 16 << 10;
 /// Each move covers at least this much of its lane in a tile, so that it uses whole cache lines
 /// and its set-up is repaid, unless the tile would outgrow the second-level cache.
-const LANE_BYTES: u64 = 256;
-const MAX_TILE_BYTES: u64 = 128 << 10;
+const LANE_BYTES: u64 = 512;
+const MAX_TILE_BYTES: u64 = 256 << 10;
+/// The hardware follows runs of this mean length by itself, and they can be written past the cache.
+const LONG_RUN_BYTES: u64 = 512;
+/// How far ahead of their copying the lanes of plain columns are asked for.
+const LOOKAHEAD_BYTES: u64 = 2048;
 
 pub struct Tuning {
     pub(super) passes: Vec<Schedule>,
@@ -16,6 +21,8 @@ pub struct Tuning {
 pub(super) struct Schedule {
     pub units: Vec<Unit>,
     pub tile_steps: u64,
+    /// Set if the moves are all neighbouring columns, and no vector transposition suits them.
+    pub columns: Option<columns::Shape>,
 }
 
 impl Tuning {
@@ -27,13 +34,27 @@ impl Tuning {
 fn schedule(pass: &Pass) -> Schedule {
     let units = pass.units(|first, lane| lane == first && matches!(lane, 1 | 2 | 4 | 8));
     // A lone unit shares its rows with no other, so it gains nothing from tiles.
-    let tile_steps = if units.len() <= 1 { u64::MAX } else { tile_steps(pass) };
-    Schedule { units, tile_steps }
-}
-
-fn tile_steps(pass: &Pass) -> u64 {
-    let step_bytes = pass.step_bytes();
-    let mean_run = step_bytes / pass.moves().len() as u64;
+    if units.len() <= 1 {
+        return Schedule { units, tile_steps: u64::MAX, columns: None };
+    }
+    let (moves, step_bytes) = (pass.moves(), pass.step_bytes());
+    let mean_run = step_bytes / moves.len() as u64;
     let for_lanes = LANE_BYTES.div_ceil(mean_run).min(MAX_TILE_BYTES / step_bytes);
-    (TILE_BYTES / step_bytes).max(for_lanes).max(1).next_power_of_two()
+    let tile_steps = (TILE_BYTES / step_bytes).max(for_lanes).max(1).next_power_of_two();
+    let fills_vectors = |unit: &Unit| match unit {
+        Unit::Weave(weave) => weave.moves.len() as u64 * moves[weave.moves.start].run_bytes >= 32,
+        Unit::Single(_) => false,
+    };
+    let columns = match &pass.units(|_, lane| lane <= TILE_BYTES)[..] {
+        [Unit::Weave(all)] if mean_run < LONG_RUN_BYTES && !units.iter().any(fills_vectors) => {
+            Some(columns::Shape {
+                direction: all.direction,
+                tile_rows: tile_steps as usize,
+                lookahead: (LOOKAHEAD_BYTES / (tile_steps * mean_run)).max(1) as usize,
+                prefetch_wide: tile_steps * step_bytes <= MAX_TILE_BYTES / 2,
+            })
+        }
+        _ => None,
+    };
+    Schedule { units, tile_steps, columns }
 }

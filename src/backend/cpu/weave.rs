@@ -3,13 +3,21 @@
 
 use std::ops::Range;
 
-use super::runs::{self, Mode, Strided};
+use smallvec::SmallVec;
+
+use super::{
+    columns::{self, Column},
+    runs::{self, Mode, Strided},
+};
 use crate::plan::Direction;
 
 /// Repays setting up the copy of one lane.
 const MIN_TILE_ROWS: usize = 16;
 /// So few lanes the hardware prefetches by itself.
 const FOLLOWED_LANES: usize = 4;
+
+/// Up to this many lanes of whole vectors, as between blocked layouts, are copied as plain columns.
+const MAX_COLUMNS: usize = 32;
 
 /// Where each lane starts. The pointers are written through only when splitting.
 pub trait Lanes: Copy {
@@ -105,6 +113,23 @@ pub unsafe fn transpose(mode: Mode, grid: Grid<impl Lanes>) {
     // SAFETY: an `Isa` has AVX2 only where it was detected; the caller vouches for the grid.
     if mode.isa.has_avx2() && unsafe { super::avx2::transpose(grid) } {
         return;
+    }
+    if grid.width >= 32 && grid.lane_count <= MAX_COLUMNS {
+        let column = |lane| Column {
+            lane: grid.in_lane(lane, 0),
+            wide: grid.in_wide(lane, 0),
+            width: grid.width,
+        };
+        let all: SmallVec<[Column; MAX_COLUMNS]> = (0..grid.lane_count).map(column).collect();
+        let prefetch_wide = grid.lane_count * grid.width == grid.wide_stride;
+        let shape = columns::Shape {
+            direction: grid.direction,
+            tile_rows: 8,
+            lookahead: all.len(),
+            prefetch_wide,
+        };
+        // SAFETY: the columns are the grid's lanes.
+        return unsafe { columns::copy(mode.isa, shape, &all, grid.wide_stride, grid.rows) };
     }
     let tile_rows = grid.tile_rows();
     for row in (0..grid.rows).step_by(tile_rows) {

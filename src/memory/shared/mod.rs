@@ -175,6 +175,11 @@ impl SharedRange {
         (self.region.object, start..start + self.size)
     }
 
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let ((object, own), (other_object, other)) = (self.extent(), other.extent());
+        object == other_object && own.start.max(other.start) < own.end.min(other.end)
+    }
+
     /// Fails if the object no longer holds these bytes, or did not when they were last touched.
     pub fn verify(&self) -> Result<()> {
         let Region { name, file, mapping, .. } = &*self.region;

@@ -20,7 +20,7 @@ use crate::{
     limits::MAX_IDS_IN_FLIGHT,
     memory::Reservation,
     server::{
-        layers::{Admitted, Held, Intake},
+        layers::{Held, Intake},
         local::{Local, Patience, Prompt},
         record::Record,
         transport::Reply,
@@ -61,7 +61,7 @@ impl Started {
             Ok(request) => request,
             Err(cause) => return Self::refused(record, malformed(cause)),
         };
-        let (engine, asked) = (&local.engine, Asked::of(&request));
+        let (engine, mut asked) = (&local.engine, Asked::of(&request));
         let mut echo = engine.budget().reservation();
         if asked.bytes() > MAX_ECHOED_BYTES
             && let Err(error) = echo.try_hold(3 * asked.bytes())
@@ -71,6 +71,7 @@ impl Started {
         let submit = async {
             let model = Model::find(engine, &request.model_name, &request.model_version)?;
             record.op = model.label();
+            asked.place_lods(engine, &request)?;
             let (request, _) =
                 engine.resolve(request::draft(engine, &model, request, &mut held)?)?;
             let ready = local.prepare(request, &mut held, patience).await?;
@@ -117,9 +118,18 @@ impl Iterator for Pieces {
     }
 }
 
-pub async fn infer(local: Rc<Local>, intake: Intake, deadline: Option<Instant>) -> Result<Reply> {
+pub async fn infer(
+    local: Rc<Local>,
+    mut intake: Intake,
+    deadline: Option<Instant>,
+) -> Result<Reply> {
     let record = Record::start(deadline);
-    let started = match intake.only_message(&prescan::INFER_REQUEST).await {
+    let scanned = async move {
+        let (message, mut held) = intake.only_message().await?;
+        intake.scan(&message, &prescan::INFER_REQUEST, &mut held, false).await??;
+        Ok((message, held))
+    };
+    let started = match scanned.await {
         Ok((message, held)) => {
             Started::new(&local, record, message, held, &mut Prompt(&local)).await
         }
@@ -177,20 +187,25 @@ impl Reader {
             ensure!(arrival.transpose()?.is_some(), ShuttingDown, "the server is shutting down");
             let Some(length) = messages.next_length(0).await? else { return Ok(()) };
             let record = Record::start(self.deadline);
-            place.send(match self.intake.admit(length, &prescan::INFER_REQUEST, true).await {
-                Ok(Admitted::Message(message, held)) => {
+            place.send(match self.receive(length).await {
+                Ok(Ok((message, held))) => {
                     Started::new(&local, record, message, held, &mut self).await
                 }
-                Ok(Admitted::Undecoded(_, refusal)) => Started::refused(record, refusal),
-                Ok(Admitted::Unread(refusal)) => {
-                    self.intake.messages.skip(length).await?;
-                    Started::refused(record, refusal)
-                }
-                Err(error) => {
-                    record.finish(Some(&error));
-                    return Err(error);
-                }
+                Ok(Err(refusal)) => Started::refused(record, refusal),
+                Err(error) => return Err(record.fail(error)),
             });
+        }
+    }
+
+    /// The inner error refuses this message alone.
+    async fn receive(&mut self, length: usize) -> Result<Result<(Bytes, Held)>> {
+        match self.intake.admit(length, true).await? {
+            Ok((message, mut held)) => {
+                let scanned =
+                    self.intake.scan(&message, &prescan::INFER_REQUEST, &mut held, true).await?;
+                Ok(scanned.map(|()| (message, held)))
+            }
+            Err(refusal) => self.intake.messages.skip(length).await.map(|()| Err(refusal)),
         }
     }
 }

@@ -4,10 +4,10 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use prost::Message;
 
-use super::{VERSION, datatypes};
+use super::{VERSION, datatypes, request::shared_range};
 use crate::{
-    engine::Response,
-    error::{Result, error, quoted},
+    engine::{Engine, Response},
+    error::{Error, Result, ensure, error, quoted},
     memory::SharedRange,
     server::wire::{
         encode::Outbox,
@@ -19,6 +19,8 @@ use crate::{
     tensor::{Tensor, companions},
 };
 
+const MAX_SHARED_LODS: usize = 64;
+
 /// What a reply repeats of its request.
 #[derive(Default)]
 pub struct Asked {
@@ -26,14 +28,52 @@ pub struct Asked {
     id: String,
     /// None means all.
     outputs: Vec<String>,
+    /// The places of the LoDs that go to shared memory, which are written here and not by a job.
+    shared_lods: Vec<(String, SharedRange)>,
 }
 
-type Output<'a> = (String, Tensor, Option<&'a SharedRange>);
+type Output = (String, Tensor, Option<SharedRange>);
 
 impl Asked {
     pub fn of(request: &ModelInferRequest) -> Self {
         let outputs = request.outputs.iter().map(|output| output.name.clone()).collect();
-        Self { model_name: request.model_name.clone(), id: request.id.clone(), outputs }
+        Self {
+            model_name: request.model_name.clone(),
+            id: request.id.clone(),
+            outputs,
+            shared_lods: Vec::new(),
+        }
+    }
+
+    pub fn place_lods(&mut self, engine: &Engine, request: &ModelInferRequest) -> Result<()> {
+        for output in request.outputs.iter().filter(|output| companions::is_companion(&output.name))
+        {
+            if let Some(range) = shared_range(&output.parameters)? {
+                ensure!(
+                    self.shared_lods.len() < MAX_SHARED_LODS,
+                    BadRequest,
+                    "over {MAX_SHARED_LODS} LoDs go to shared memory"
+                );
+                let range = engine.regions()?.range(&range.region, range.offset, range.size)?;
+                self.shared_lods.push((output.name.clone(), range));
+            }
+        }
+        Ok(())
+    }
+
+    fn write_lods(&self, outputs: &mut [Output]) -> Result<()> {
+        for (name, range) in &self.shared_lods {
+            let Some(at) = outputs.iter().position(|output| output.0 == *name) else { continue };
+            let named = |cause: Error| cause.within(format_args!("output {}", quoted(name)));
+            let range = range.for_output(outputs[at].1.spec.bytes()).map_err(named)?;
+            if outputs.iter().flat_map(|output| &output.2).any(|other| other.overlaps(&range)) {
+                return Err(named(error!(BadRequest, "it overlaps another in shared memory")));
+            }
+            range.write(&std::mem::take(&mut outputs[at].1.data));
+            range.verify()?;
+            outputs[at].2 = Some(range);
+        }
+        Ok(())
     }
 
     /// What it holds, which outlives the request's message.
@@ -59,7 +99,9 @@ impl Asked {
     /// Returns the message and its length.
     pub fn answer(&self, response: &Response, streamed: bool) -> Result<(Outbox, usize)> {
         let (mut head, mut contents) = (self.head(streamed), Vec::<Bytes>::new());
-        for (name, Tensor { spec, data, .. }, range) in self.choose(all_outputs(response)?)? {
+        let mut all = all_outputs(response)?;
+        self.write_lods(&mut all)?;
+        for (name, Tensor { spec, data, .. }, range) in self.choose(all)? {
             let parameters = range.into_iter().flat_map(|range| {
                 [
                     parameter(
@@ -89,12 +131,12 @@ impl Asked {
         Ok((outbox, length))
     }
 
-    fn choose<'a>(&self, all: Vec<Output<'a>>) -> Result<Vec<Output<'a>>> {
+    fn choose(&self, all: Vec<Output>) -> Result<Vec<Output>> {
         if self.outputs.is_empty() {
             return Ok(all);
         }
         let some = all.iter().take(8).map(|output| &*output.0).collect::<Vec<_>>().join(", ");
-        let mut left: HashMap<String, Output<'a>> =
+        let mut left: HashMap<String, Output> =
             all.into_iter().map(|output| (output.0.clone(), output)).collect();
         let take = |name: &String| {
             left.remove(name).ok_or_else(|| {
@@ -113,13 +155,13 @@ fn parameter(name: &str, choice: ParameterChoice) -> (String, InferParameter) {
     (name.to_owned(), InferParameter { parameter_choice: Some(choice) })
 }
 
-fn all_outputs(response: &Response) -> Result<Vec<Output<'_>>> {
+fn all_outputs(response: &Response) -> Result<Vec<Output>> {
     let mut all = Vec::new();
     for (at, output) in response.outputs.iter().enumerate() {
         let name =
             response.names.as_ref().map_or_else(|| format!("y{at}"), |names| names[at].clone());
         let levels = companions::of(&name, output.spec.lod())?;
-        all.push((name, output.clone(), response.regions.get(at).and_then(Option::as_ref)));
+        all.push((name, output.clone(), response.regions.get(at).cloned().flatten()));
         all.extend(levels.into_iter().map(|(name, offsets)| (name, offsets, None)));
     }
     Ok(all)

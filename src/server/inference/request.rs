@@ -85,7 +85,7 @@ pub fn draft(
     companions::attach(&mut inputs, lods)?;
 
     let mut output_regions = Vec::new();
-    for output in &outputs {
+    for output in outputs.iter().filter(|output| !companions::is_companion(&output.name)) {
         let Some(range) = shared_range(&output.parameters)? else { continue };
         let position = match model {
             Model::Op(_) => numbered(&output.name, "y").filter(|&at| at < MAX_OUTPUTS),
@@ -93,13 +93,8 @@ pub fn draft(
                 recipe.program.output_names.iter().position(|name| *name == output.name)
             }
         };
-        let at = position.ok_or_else(|| {
-            error!(
-                BadRequest,
-                "{} is not an output that can go to shared memory",
-                quoted(&output.name)
-            )
-        })?;
+        let at = position
+            .ok_or_else(|| error!(BadRequest, "{} is not an output", quoted(&output.name)))?;
         output_regions.resize(output_regions.len().max(at + 1), None);
         output_regions[at] = Some(range);
     }
@@ -157,7 +152,7 @@ fn decode_inputs(inputs: Vec<InferInputTensor>, raw: Vec<Bytes>) -> Result<Vec<I
     Ok(decoded)
 }
 
-fn shared_range(parameters: &Parameters) -> Result<Option<NamedRange>> {
+pub fn shared_range(parameters: &Parameters) -> Result<Option<NamedRange>> {
     let choice =
         |name: &str| parameters.get(name).and_then(|value| value.parameter_choice.as_ref());
     let count = |name: &str| match choice(name) {

@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 
 use crate::{
-    error::{Error, Result, ensure, error},
+    error::{Result, ensure, error},
     memory::{Budget, Pool, Reservation},
     server::{
         method::Call,
@@ -59,15 +59,6 @@ impl Held {
     }
 }
 
-pub enum Admitted {
-    /// The reservation covers the message and what decoding it allocates.
-    Message(Bytes, Held),
-    /// Refused at its prefix; its bytes are still to come.
-    Unread(Error),
-    /// Refused for what it would decode to.
-    Undecoded(Bytes, Error),
-}
-
 pub struct Intake<S = Incoming> {
     /// For prefixes, and for bytes that are skipped or already have a place.
     pub messages: Messages<S>,
@@ -76,24 +67,35 @@ pub struct Intake<S = Incoming> {
 }
 
 impl<S: Source> Intake<S> {
-    /// The message whose prefix has just been read. An `Err` ends the call.
-    pub async fn admit(&mut self, length: usize, schema: &Schema, wait: bool) -> Result<Admitted> {
+    /// The message whose prefix has just been read. The outer error ends the call. After the inner
+    /// one, which refuses this message alone, its bytes are still to come.
+    pub async fn admit(&mut self, length: usize, wait: bool) -> Result<Result<(Bytes, Held)>> {
         let mut reservation = self.budget.reservation();
         // The message, and a result as large, is all that a concat or split needs. So most requests
         // never have to ask for more while they hold some.
-        let bytes = length as u64;
-        let likely = (2 * bytes + bytes / 16 + REQUEST_BYTES).min(self.budget.limit()).max(bytes);
-        if let Err(refusal) = self.hold(&mut reservation, likely, wait).await {
-            return Ok(Admitted::Unread(refusal));
+        let input_bytes = length as u64;
+        let likely = (2 * input_bytes + input_bytes / 16 + REQUEST_BYTES).min(self.budget.limit());
+        if let Err(refusal) = self.hold(&mut reservation, likely.max(input_bytes), wait).await {
+            return Ok(Err(refusal));
         }
-        let message = self.messages.read(length, &self.pool).await?;
-        let input_bytes = match prescan::measure(schema, &message)? {
-            Ok(decoded_bytes) => bytes + decoded_bytes,
-            Err(refusal) => return Ok(Admitted::Undecoded(message, refusal)),
-        };
-        Ok(match self.hold(&mut reservation, input_bytes, wait).await {
-            Ok(()) => Admitted::Message(message, Held { reservation, input_bytes }),
-            Err(refusal) => Admitted::Undecoded(message, refusal),
+        Ok(Ok((self.messages.read(length, &self.pool).await?, Held { reservation, input_bytes })))
+    }
+
+    /// Charges for what decoding a message allocates, which must come before decoding it. The outer
+    /// error ends the call, and the inner one refuses this message.
+    pub async fn scan(
+        &mut self,
+        message: &[u8],
+        schema: &Schema,
+        held: &mut Held,
+        wait: bool,
+    ) -> Result<Result<()>> {
+        Ok(match prescan::measure(schema, message)? {
+            Ok(decoded_bytes) => {
+                held.input_bytes += decoded_bytes;
+                self.hold(&mut held.reservation, held.input_bytes, wait).await
+            }
+            Err(refusal) => Err(refusal),
         })
     }
 
@@ -106,12 +108,10 @@ impl<S: Source> Intake<S> {
     }
 
     /// A unary call's message. It never waits for memory.
-    pub async fn only_message(mut self, schema: &Schema) -> Result<(Bytes, Held)> {
+    pub async fn only_message(&mut self) -> Result<(Bytes, Held)> {
         let length = self.first_length().await?;
-        match self.admit(length, schema, false).await? {
-            Admitted::Message(message, held) => self.end().await.map(|()| (message, held)),
-            Admitted::Unread(refusal) | Admitted::Undecoded(_, refusal) => Err(refusal),
-        }
+        let admitted = self.admit(length, false).await??;
+        self.end().await.map(|()| admitted)
     }
 
     /// A unary call's message that carries no tensors.

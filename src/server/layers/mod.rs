@@ -15,7 +15,7 @@ use std::{
     task::{Context, Poll},
 };
 
-pub use admission::{Admission, Admitted, Held, Intake};
+pub use admission::{Admission, Held, Intake};
 pub use auth::{Auth, Tokens};
 use futures_util::future::LocalBoxFuture;
 pub use gate::Gate;

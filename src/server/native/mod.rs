@@ -5,6 +5,7 @@
 
 mod describe;
 mod regions;
+mod repeats;
 mod skim;
 mod stream;
 mod stream_reply;
@@ -13,5 +14,6 @@ mod upload;
 
 pub use describe::describe;
 pub use regions::{register_region, unregister_region};
+pub use repeats::Repeats;
 pub use stream::stream;
 pub use unary::run;

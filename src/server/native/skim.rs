@@ -28,12 +28,8 @@ pub struct ChunkHead {
 /// them. Its data can then go straight to its tensor, and needs no memory of its own.
 pub fn chunk_head(start: &[u8], length: usize) -> Option<ChunkHead> {
     let mut rest = start;
-    let mut take = |field: u64, wire_type: u64| {
-        let mut after = rest.strip_prefix(&[(field << 3 | wire_type) as u8])?;
-        let value = varint(&mut after)?;
-        rest = after;
-        Some((value, start.len() - rest.len()))
-    };
+    let mut take =
+        |field, wire_type| Some((take(&mut rest, field, wire_type)?, start.len() - rest.len()));
     let to_end = |(size, at): (u64, usize)| (size == (length - at) as u64).then_some(at);
     let id = take(ID, VARINT).map_or(0, |(id, _)| id);
     let chunk_start = to_end(take(CHUNK, DELIMITED)?)?;
@@ -41,6 +37,22 @@ pub fn chunk_head(start: &[u8], length: usize) -> Option<ChunkHead> {
     // Encoders leave out a data field that is empty.
     let head_bytes = if data_start == length { length } else { to_end(take(2, DELIMITED)?)? };
     Some(ChunkHead { id, tensor: tensor as u32, head_bytes })
+}
+
+/// A request's id and where its `run` starts, if that is all the rest of the message.
+pub fn run_head(message: &[u8]) -> Option<(u64, usize)> {
+    let mut rest = message;
+    let id = take(&mut rest, ID, VARINT).unwrap_or(0);
+    (take(&mut rest, RUN, DELIMITED)? == rest.len() as u64)
+        .then_some((id, message.len() - rest.len()))
+}
+
+/// Takes a field's value or length off the front, if that field comes next.
+fn take(rest: &mut &[u8], field: u64, wire_type: u64) -> Option<u64> {
+    let mut after = rest.strip_prefix(&[(field << 3 | wire_type) as u8])?;
+    let value = varint(&mut after)?;
+    *rest = after;
+    Some(value)
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]

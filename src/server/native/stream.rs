@@ -17,11 +17,11 @@ use super::{
 };
 use crate::{
     engine::{self, Recipient, Request},
-    error::{Error, Result, ensure, error},
+    error::{Error, Result, error},
     limits::MAX_IDS_IN_FLIGHT,
     memory::Reservation,
     server::{
-        layers::{Admitted, Held, Intake},
+        layers::{Held, Intake},
         local::{Local, Patience},
         record::Record,
         transport::Source,
@@ -87,7 +87,7 @@ impl<S: Source> Reader<S> {
         let mut leave = pin!(leaving.cancelled());
         loop {
             self.wait_for_a_free_id().await?;
-            if self.uploads.is_empty() {
+            if self.uploads.is_empty() && !self.intake.messages.has_bytes() {
                 tokio::select! {
                     biased;
                     arrival = self.intake.messages.arrival() => arrival?,
@@ -134,26 +134,44 @@ impl<S: Source> Reader<S> {
     }
 
     async fn take_message(&mut self, length: usize) -> Result<()> {
-        let record = Record::start(self.deadline);
-        let admitted = self.intake.admit(length, &prescan::STREAM_REQUEST, self.may_wait()).await;
-        let (message, held) = match admitted {
-            Ok(Admitted::Message(message, held)) => (message, held),
-            Ok(Admitted::Unread(refusal)) => {
+        let (mut record, may_wait) = (Record::start(self.deadline), self.may_wait());
+        let (message, mut held) = match self.intake.admit(length, may_wait).await {
+            Ok(Ok(admitted)) => admitted,
+            Ok(Err(refusal)) => {
                 let envelope = skim::discard(&mut self.intake.messages, length).await?;
                 return self.refuse(envelope, record, refusal);
             }
-            Ok(Admitted::Undecoded(message, refusal)) => {
+            Err(error) => return Err(record.fail(error)),
+        };
+        let head = skim::run_head(&message);
+        if let Some((id, start)) = head
+            && let Some(repeat) = { self.local.repeats.borrow().find(&message[start..]) }
+        {
+            record.op = repeat.template.label;
+            let Some(ticket) = self.issue(id, record)? else { return Ok(()) };
+            let inputs = repeat.inputs(&{ message }, start);
+            match self.hold(&mut held, repeat.template.working_bytes, 0).await {
+                Ok(()) => {
+                    self.local.submit_like(&repeat.template, inputs, held.reservation, ticket)
+                }
+                Err(error) => ticket.deliver(Err(error)),
+            }
+            return Ok(());
+        }
+        match self.intake.scan(&message, &prescan::STREAM_REQUEST, &mut held, may_wait).await {
+            Ok(Ok(())) => {}
+            Ok(Err(refusal)) => {
                 let envelope = skim::discard(&mut Messages::at_hand(message), length).await?;
                 return self.refuse(envelope, record, refusal);
             }
-            Err(error) => {
-                record.finish(Some(&error));
-                return Err(error);
-            }
-        };
+            Err(error) => return Err(record.fail(error)),
+        }
+        let encoded_run = head.map(|(_, start)| message.slice(start..));
         let proto::StreamRequest { id, body } = Message::decode(message).map_err(malformed)?;
         match body {
-            Some(stream_request::Body::Run(run)) => self.take_run(id, run, record, held).await,
+            Some(stream_request::Body::Run(run)) => {
+                self.take_run(id, run, encoded_run, record, held).await
+            }
             Some(stream_request::Body::Chunk(chunk)) => {
                 record.discard();
                 self.take_chunk(
@@ -189,28 +207,38 @@ impl<S: Source> Reader<S> {
         }
     }
 
+    /// Puts an id in flight. `None` if it has been refused already.
+    fn issue(&self, id: u64, record: Record) -> Result<Option<Ticket>> {
+        let crowded = self.tickets.in_flight() >= MAX_IDS_IN_FLIGHT;
+        let ticket = self.tickets.issue(id, record)?;
+        let refusal = if crowded {
+            error!(Overloaded, "this stream has {MAX_IDS_IN_FLIGHT} ids in flight; retry")
+        } else if !self.uploads.is_empty() && self.leaving.is_cancelled() {
+            // A leaving stream is read on only for its uploads' sake.
+            shutting_down()
+        } else {
+            return Ok(Some(ticket));
+        };
+        ticket.deliver(Err(refusal));
+        Ok(None)
+    }
+
     async fn take_run(
         &mut self,
         id: u64,
         run: proto::RunRequest,
+        encoded: Option<Bytes>,
         mut record: Record,
         mut held: Held,
     ) -> Result<()> {
         record.op = decode::label(&run);
-        let crowded = self.tickets.in_flight() >= MAX_IDS_IN_FLIGHT;
-        let ticket = self.tickets.issue(id, record)?;
-        let decoded = (|| {
-            ensure!(
-                !crowded,
-                Overloaded,
-                "this stream has {MAX_IDS_IN_FLIGHT} ids in flight; retry"
-            );
-            // A leaving stream is read on only for its uploads' sake.
-            if !self.uploads.is_empty() && self.leaving.is_cancelled() {
-                return Err(shutting_down());
-            }
-            self.local.engine.resolve(decode::request(run)?)
-        })();
+        let Some(ticket) = self.issue(id, record)? else { return Ok(()) };
+        let decoded = decode::request(run).and_then(|draft| self.local.engine.resolve(draft));
+        if let (Some(encoded), Ok((request, chunked))) = (encoded, &decoded)
+            && chunked.is_empty()
+        {
+            self.local.repeats.borrow_mut().learn(&self.local.engine, &encoded, request);
+        }
         match decoded {
             Err(error) => ticket.deliver(Err(error)),
             Ok((request, chunked)) if Upload::bytes(&request, &chunked) == 0 => {

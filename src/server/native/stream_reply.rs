@@ -2,13 +2,14 @@
 
 use std::{
     cell::RefCell,
-    collections::{HashSet, VecDeque},
+    collections::VecDeque,
     pin::Pin,
     rc::Rc,
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
+use foldhash::HashSet;
 use http_body::{Body, Frame};
 use tokio::sync::{Notify, mpsc};
 use tokio_util::task::AbortOnDropHandle;
@@ -17,7 +18,7 @@ use tonic::Status;
 use crate::{
     engine::{self, Recipient, Response},
     error::{Result, error},
-    limits::MAX_CHUNK_BYTES,
+    limits::{MAX_CHUNK_BYTES, MAX_IDS_IN_FLIGHT},
     server::{record::Record, transport::trailers, wire::encode::Outbox},
 };
 
@@ -48,8 +49,7 @@ impl Tickets {
         if !self.in_flight.ids.borrow_mut().insert(id) {
             let error =
                 error!(BadRequest, "a second request came under id {id}, which is still in flight");
-            record.finish(Some(&error));
-            return Err(error);
+            return Err(record.fail(error));
         }
         Ok(Ticket { id, record, sender: self.sender.clone() })
     }
@@ -111,8 +111,12 @@ impl Replies {
     }
 
     fn end(&self, id: u64) {
-        self.in_flight.ids.borrow_mut().remove(&id);
-        self.in_flight.one_ended.notify_waiters();
+        let ids = &mut *self.in_flight.ids.borrow_mut();
+        // The reading half waits only at the bound.
+        if ids.len() >= MAX_IDS_IN_FLIGHT {
+            self.in_flight.one_ended.notify_waiters();
+        }
+        ids.remove(&id);
     }
 
     fn write_outcome(&mut self, (id, outcome): Outcome) {

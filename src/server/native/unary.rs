@@ -2,15 +2,16 @@
 
 use std::{iter, rc::Rc};
 
+use bytes::Bytes;
 use prost::Message;
 use tokio::{sync::oneshot, time::Instant};
 
 use crate::{
-    engine,
+    engine::{self, Request},
     error::{Result, error},
     server::{
         layers::Intake,
-        local::{Local, Prompt},
+        local::{Local, Patience, Prompt},
         record::Record,
         transport::Reply,
         wire::{decode, encode::Outbox, fields::malformed, prescan, proto},
@@ -26,24 +27,40 @@ pub async fn run(local: Rc<Local>, intake: Intake, deadline: Option<Instant>) ->
     }))
 }
 
-async fn respond(local: &Local, intake: Intake, record: &mut Record) -> Result<Outbox> {
-    let (message, mut held) = intake.only_message(&prescan::RUN_REQUEST).await?;
-    let message = proto::RunRequest::decode(message).map_err(malformed)?;
-    record.op = decode::label(&message);
-    let (request, chunked) = local.engine.resolve(decode::request(message)?)?;
-    if let Some(at) = chunked.first() {
-        return Err(error!(
-            BadRequest,
-            "{}: input {at} is marked chunked, which only Stream allows",
-            record.op.name()
-        ));
-    }
-    let ready = local.prepare(request, &mut held, &mut Prompt(local)).await?;
+async fn respond(local: &Local, mut intake: Intake, record: &mut Record) -> Result<Outbox> {
+    let (message, mut held) = intake.only_message().await?;
     let (sender, receiver) = oneshot::channel();
-    local.submit(ready, held.reservation, sender);
+    let repeat = local.repeats.borrow().find(&message);
+    if let Some(repeat) = repeat {
+        let template = &repeat.template;
+        record.op = template.label;
+        Prompt(local).hold(&mut held, template.working_bytes, template.inline_bytes).await?;
+        local.submit_like(template, repeat.inputs(&{ message }, 0), held.reservation, sender);
+    } else {
+        intake.scan(&message, &prescan::RUN_REQUEST, &mut held, false).await??;
+        let request = decode_request(local, message, record)?;
+        let ready = local.prepare(request, &mut held, &mut Prompt(local)).await?;
+        local.submit(ready, held.reservation, sender);
+    }
+    drop(intake);
     let response = receiver.await.map_err(|_| engine::lost())??;
     // The LoDs' size on the wire is known only now that they are built.
     let mut outbox = Outbox::default();
     local.check_reply_size(outbox.response(&response) as u64)?;
     Ok(outbox)
+}
+
+fn decode_request(local: &Local, message: Bytes, record: &mut Record) -> Result<Request> {
+    let decoded = proto::RunRequest::decode(message.clone()).map_err(malformed)?;
+    record.op = decode::label(&decoded);
+    let (request, chunked) = local.engine.resolve(decode::request(decoded)?)?;
+    if let Some(at) = chunked.first() {
+        let op = record.op.name();
+        return Err(error!(
+            BadRequest,
+            "{op}: input {at} is marked chunked, which only Stream allows"
+        ));
+    }
+    local.repeats.borrow_mut().learn(&local.engine, &message, &request);
+    Ok(request)
 }

@@ -22,6 +22,9 @@ use crate::{
     tensor::{self, Layout, Spec},
 };
 
+/// Enough copied bytes to be worth a frame of their own.
+const FULL_BYTES: usize = 32 << 10;
+
 /// Where fields go. Writing a message to a `usize` measures it.
 trait Sink {
     fn varint(&mut self, value: u64);
@@ -364,7 +367,7 @@ impl Outbox {
 
     /// Whether enough has gathered to be worth a frame of its own.
     pub fn is_full(&self) -> bool {
-        !self.ready.is_empty() || self.staged.bytes.len() >= 32 << 10
+        !self.ready.is_empty() || self.staged.bytes.len() >= FULL_BYTES
     }
 
     pub fn next_piece(&mut self) -> Option<Bytes> {
@@ -377,9 +380,14 @@ impl Outbox {
     fn message(&mut self, message: &impl Fields, memory: Bytes) -> usize {
         let length = message.length();
         self.writing = memory;
-        self.staged.bytes.reserve(
-            PREFIX_BYTES + if length < 2 * MAX_COPIED_OUTPUT_BYTES { length } else { 128 },
-        );
+        let copied = PREFIX_BYTES + if length < 2 * MAX_COPIED_OUTPUT_BYTES { length } else { 128 };
+        let staged = &mut self.staged.bytes;
+        // A second message shows that replies are gathering, so room is made for all at once.
+        staged.reserve(if staged.is_empty() {
+            copied
+        } else {
+            copied.max((FULL_BYTES + copied).saturating_sub(staged.len()))
+        });
         self.staged.bytes.push(0);
         self.staged.bytes.extend_from_slice(&(length as u32).to_be_bytes());
         message.write(self);

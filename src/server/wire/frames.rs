@@ -67,6 +67,10 @@ impl<S: Source> Messages<S> {
         }
     }
 
+    pub fn has_bytes(&self) -> bool {
+        !self.current.is_empty()
+    }
+
     /// Waits until the next message starts or the body ends. It can be dropped with nothing lost.
     pub async fn arrival(&mut self) -> Result<()> {
         self.owed_bytes = 0;

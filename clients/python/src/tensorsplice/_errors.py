@@ -71,7 +71,9 @@ def from_status(code: grpc.StatusCode | int, reason: str, message: str) -> Error
 def from_rpc(failure: Any) -> Error:
     trailers = failure.trailing_metadata() or ()
     status = next((value for key, value in trailers if key == "grpc-status-details-bin"), b"")
-    return from_status(failure.code(), _reason(status), failure.details() or "")
+    # HAProxy resets a stream that the server ends first, which hides its code but not its details.
+    code = _wire.flat(status)[0].get(1, failure.code())
+    return from_status(code, _reason(status), failure.details() or "")
 
 
 def _reason(status: bytes) -> str:

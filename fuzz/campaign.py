@@ -1,6 +1,6 @@
 """Runs the fuzz targets, starting from the conformance cases.
 
-    python fuzz/run.py [--seconds 600] [TARGET ...]
+    python fuzz/campaign.py [--seconds 600] [TARGET ...]
 
 Needs a nightly Rust, cargo-fuzz and buf. A failing input is left under fuzz/artifacts.
 """
