@@ -108,7 +108,10 @@ def measure_ranking(setup: Setup, part: Part) -> None:
 
         def through_shared_memory() -> Json:
             command = load_command(setup, starter.unix_address(), RANKING, setup.load_seconds)
-            return report_of([*command, "--shared-memory", "--tables", tables])
+            # As few checks as NumPy gets, since each empties the caches.
+            return report_of(
+                [*command, "--shared-memory", "--tables", tables, "--check-every", "32"]
+            )
 
         contenders |= {"numpy": in_process, SHARED_MEMORY: through_shared_memory}
         race(part, "ranking", contenders)

@@ -76,18 +76,6 @@ def call(command: list[str], seconds: int) -> bytes:
         sys.exit(f"{command[0]} ended with status {error.returncode}")
 
 
-def prefix_length(file: Path) -> None:
-    """ghz first reads a file as length-prefixed messages, and may find some in a bare one."""
-    message = file.read_bytes()
-    # Anything but the tag of RunRequest.inputs is a length already.
-    if message.startswith(b"\x0a"):
-        prefix, length = bytearray(), len(message)
-        while length > 0x7F:
-            prefix.append(length & 0x7F | 0x80)
-            length >>= 7
-        file.write_bytes(bytes([*prefix, length]) + message)
-
-
 def run_ghz(scenario: Path, tags: dict[str, str], arguments: argparse.Namespace) -> bytes:
     """Makes the scenario's payload, and returns ghz's report in JSON."""
     with tempfile.TemporaryDirectory() as folder:
@@ -98,8 +86,6 @@ def run_ghz(scenario: Path, tags: dict[str, str], arguments: argparse.Namespace)
         if arguments.ids_below:
             payload += ["--ids-below", arguments.ids_below]
         call(payload, arguments.time_limit)
-        if "stream" not in tags:
-            prefix_length(Path(file))
         ghz = ["ghz", "--config", str(scenario), "--binary-file", file, "--format", "json"]
         if arguments.schema:
             ghz += ["--proto", str(SCHEMA)]

@@ -126,6 +126,11 @@ impl<L: Loader> Folder<L> {
             .set(self.files.values().filter(|file| file.failure.is_some()).count() as f64);
     }
 
+    /// Whether every file has been loaded or has failed, at least once.
+    pub fn all_tried(&self) -> bool {
+        self.files.values().all(|file| file.tried.is_some())
+    }
+
     fn list(&mut self) -> Option<BTreeMap<PathBuf, Stamp>> {
         let listed = list(&self.path, &self.loader);
         if let (Err(error), false) = (&listed, self.unreadable) {

@@ -126,7 +126,9 @@ impl<T: Clone + Send + Sync + 'static> Shelf<T> {
                 folder.poll(|items| {
                     drop(std::mem::replace(&mut *shelf.current.write(), Arc::new(items)))
                 });
-                shelf.loaded.send_if_modified(|loaded| !std::mem::replace(loaded, true));
+                shelf.loaded.send_if_modified(|loaded| {
+                    folder.all_tried() && !std::mem::replace(loaded, true)
+                });
                 drop(shelf);
                 thread::sleep(POLL);
             }

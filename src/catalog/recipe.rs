@@ -159,12 +159,8 @@ impl Declared {
         let Self { dtype, dims, layout, lod_levels } = self;
         let given = *input.dtype.get_or_insert(*dtype);
         ensure!(given == *dtype, DtypeMismatch, "it is {given}, but the recipe declares {dtype}");
-        let given = std::mem::replace(&mut input.layout, *layout);
-        ensure!(
-            given == *layout || given == Layout::RowMajor,
-            BadTensor,
-            "it is {given}, but the recipe declares {layout}"
-        );
+        let given = input.layout;
+        ensure!(given == *layout, BadTensor, "it is {given}, but the recipe declares {layout}");
         let depth = input.lod.depth();
         ensure!(
             depth == *lod_levels,

@@ -22,8 +22,8 @@ pub const ROUND_SIZE: u64 = 840;
 pub struct Sample {
     /// Every open dim, and the number of sequences.
     pub size: u64,
-    /// What a caller's integers all are. Without it, steps that they size are not tried.
-    pub integers: Option<u8>,
+    /// What a caller's integers all are.
+    pub integers: u64,
 }
 
 /// An input or output, as far as it can be known beforehand.
@@ -69,6 +69,13 @@ impl Recipe {
         }
     }
 
+    /// The sizes that its inputs declare, which a caller's counts may have to be.
+    pub(super) fn fixed_sizes(&self) -> impl Iterator<Item = u64> {
+        self.declared()
+            .flat_map(|(_, declared)| declared.signed_dims())
+            .filter_map(|dim| dim.try_into().ok())
+    }
+
     /// Its inputs and its outputs. An output's dim counts as fixed if two samples agree on it.
     pub fn ports(&self, tables: &BTreeMap<String, Tensor>) -> [Vec<Port>; 2] {
         let input = |(name, declared): (&str, &Declared)| Port {
@@ -79,7 +86,7 @@ impl Recipe {
         };
         let samples = [(ROUND_SIZE, 1), (2 * ROUND_SIZE, 0), (2, 1), (1, 0)].into_iter();
         let tried = samples.filter_map(|(size, value)| {
-            self.try_out(Sample { size, integers: Some(value) }, tables).ok()?
+            self.try_out(Sample { size, integers: value }, tables).ok()?
         });
         let tried: Vec<Vec<Spec>> = tried.take(2).collect();
         let output = |(at, name): (usize, &String)| {
@@ -121,7 +128,7 @@ impl Sample {
         // The rows are spread evenly in one kind of sample, and all in one sequence in the other.
         let level = |above: usize| {
             let total = if above == 0 { dims.first().copied().unwrap_or_default() } else { count };
-            let used = if self.integers == Some(0) { 1 } else { count };
+            let used = if self.integers == 0 { 1 } else { count };
             let length =
                 |at: usize| if (at as u64) < used { (total + at as u64) / used } else { 0 };
             Level::from_lengths((0..count as usize).map(|at| length(at) as i64))
@@ -131,11 +138,8 @@ impl Sample {
             Spec::new(declared.dtype, Shape::joined(&[&dims])?, declared.layout)?.with_lod(lod)?;
         let counts =
             matches!(spec.dtype(), Dtype::Int32 | Dtype::Int64) && spec.bytes() <= MAX_FILLED_BYTES;
-        let data = self.integers.filter(|_| counts).map(|value| {
-            (0..spec.bytes())
-                .map(|at| if at % spec.dtype().bytes() == 0 { value } else { 0 })
-                .collect()
-        });
-        Ok(Tensor::new(spec, data.unwrap_or_default()))
+        let word = self.integers.to_le_bytes().into_iter().take(spec.dtype().bytes() as usize);
+        let data = word.cycle().take(if counts { spec.bytes() as usize } else { 0 }).collect();
+        Ok(Tensor::new(spec, data))
     }
 }

@@ -27,6 +27,7 @@ pub fn read_inputs(arguments: &[PathBuf]) -> Result<Vec<Input>> {
     let mut inputs = Vec::new();
     for argument in arguments {
         let (name, source) = split(argument, b'=')
+            .filter(|_| !in_a_folder(argument))
             .map_or((None, argument.as_path()), |(name, source)| {
                 (Some(name.to_string_lossy().into_owned()), Path::new(source))
             });
@@ -34,11 +35,32 @@ pub fn read_inputs(arguments: &[PathBuf]) -> Result<Vec<Input>> {
         if let Some(name) = name {
             rename(&mut found, &name).with_context(|| source.display().to_string())?;
         }
+        // A file's LoDs belong to its own tensors, whatever other files call theirs.
+        let owns = |input: &Input| {
+            companions::owner(&input.name)
+                .is_some_and(|owner| found.iter().any(|each| each.name == owner))
+        };
+        if found.iter().any(owns) {
+            let lods = companions::take_lods(&mut found)?;
+            companions::attach(&mut found, lods).with_context(|| source.display().to_string())?;
+        }
         inputs.append(&mut found);
     }
     let lods = companions::take_lods(&mut inputs)?;
     companions::attach(&mut inputs, lods)?;
     Ok(inputs)
+}
+
+/// Whether a `=` is in the name of a folder that exists, as in `date=1/x.npy`.
+fn in_a_folder(path: &Path) -> bool {
+    path.parent()
+        .is_some_and(|folder| folder.is_dir() && folder.as_os_str().as_bytes().contains(&b'='))
+}
+
+/// Sorts each run of digits as a number, so that x10 comes after x9.
+fn natural_order(name: &str) -> Vec<(usize, &[u8])> {
+    let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    runs.map(|run| (if run[0].is_ascii_digit() { run.len() } else { usize::MAX }, run)).collect()
 }
 
 /// The parts around the first `mark`, unless the whole is a file.
@@ -85,11 +107,7 @@ fn read(source: &Path) -> Result<Vec<Input>> {
             "it has no tensor{}",
             only.as_ref().map_or(String::new(), |name| format!(" {}", quoted(name)))
         );
-        // So that x10 comes after x9.
-        entries.sort_by_key(|entry| {
-            let stem = entry.name.trim_end_matches(|letter: char| letter.is_ascii_digit());
-            (stem, entry.name.len())
-        });
+        entries.sort_by_key(|entry| natural_order(&entry.name));
         let reading = bar("reading", entries.iter().map(|entry| entry.spec.bytes()).sum());
         let input = |entry: &Entry| {
             let mut data = memory::map(entry.spec.bytes() as usize)?;
@@ -122,7 +140,9 @@ fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
     let folder =
         path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     ensure!(folder.is_dir(), "there is no folder {}", folder.display());
-    Ok(tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?)
+    let permissions =
+        path.metadata().map_or(Permissions::from_mode(0o666), |old| old.permissions());
+    Ok(tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?)
 }
 
 /// Writes every file under another name first, so that each appears whole or not at all. Returns
@@ -198,6 +218,10 @@ fn lay_out(paths: &[PathBuf], outputs: Vec<(String, Tensor)>) -> Result<Vec<Outp
         let beside =
             |level: (String, Tensor)| (suffixed(&path, &level.0[name.len()..]), vec![level]);
         let levels: Vec<OutputFile> = levels.into_iter().map(beside).collect();
+        let stale = suffixed(&path, "__offsets");
+        if levels.len() != 1 && stale.exists() {
+            eprintln!("warning: {} is left from an earlier output", stale.display());
+        }
         files.extend([(path, vec![(name, tensor)])].into_iter().chain(levels));
     }
     let mut sorted: Vec<&PathBuf> = files.iter().map(|file| &file.0).collect();

@@ -50,6 +50,10 @@ pub struct Load {
     #[arg(long, value_name = "DIR")]
     tables: Option<PathBuf>,
 
+    /// Compare the bytes of only every Nth reply. Comparing empties caches that the server shares.
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..), default_value_t = 1)]
+    check_every: u64,
+
     /// Print one JSON object.
     #[arg(long)]
     json: bool,
@@ -77,6 +81,7 @@ impl Load {
             duration,
             shared_memory,
             tables,
+            check_every,
             ..
         } = self;
         let connections = connections.min(concurrency);
@@ -90,6 +95,7 @@ impl Load {
             duration,
             shared_memory,
             tables,
+            check_every,
         };
         let report = self.remote.with(None, async |target| load::run(target, &options).await)?;
         let text = if self.json { serde_json::to_string(&report)? } else { as_text(&report) };
@@ -110,7 +116,7 @@ fn as_text(report: &Report) -> String {
         ("max", report.max_seconds),
     ];
     format!(
-        "{requests} replies checked and {errors} errors in {seconds:.2} s\n\
+        "{requests} replies and {errors} errors in {seconds:.2} s\n\
          {requests_per_second:.0} requests/s, {:.1} MB/s of outputs\nlatency: {}\nkernel: p50 {:.1} µs",
         bytes_per_second / 1e6,
         times.map(|(name, seconds)| format!("{name} {:.0} µs", seconds * 1e6)).join(", "),

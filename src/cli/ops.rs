@@ -16,11 +16,12 @@ use super::{
 };
 use crate::{
     catalog::{self, GpuTables, TableLoader},
-    client,
+    client::{self, DESCRIBE},
     engine::{Config, DeviceKind, Draft, Engine, Wanted},
     memory::system,
     metrics::OpLabel,
     op::{Op, Param, Pieces},
+    server::proto,
     tensor::{Input, Tensor},
 };
 
@@ -129,11 +130,8 @@ fn parameter(text: &str) -> Result<(String, Param), &'static str> {
 impl Job {
     fn run(self, work: Wanted) -> Result<()> {
         self.output.iter().try_for_each(|path| files::check_output(path))?;
-        let mut inputs = files::read_inputs(&self.inputs)?;
+        let inputs = files::read_inputs(&self.inputs)?;
         let names: Vec<String> = inputs.iter().map(|input| input.name.clone()).collect();
-        if matches!(work, Wanted::Recipe(_)) && !self.names_its_inputs() {
-            inputs.iter_mut().for_each(|input| input.name.clear());
-        }
         let outputs = self.execute(work, inputs).map_err(|cause| name_inputs(cause, &names))?;
         let written = files::write_outputs(&self.output, outputs)?;
         for (path, name, Tensor { spec, .. }) in written.iter().filter(|_| !self.quiet) {
@@ -142,31 +140,61 @@ impl Job {
         Ok(())
     }
 
-    /// A recipe takes plain `.npy` files in order, whatever they are called.
-    fn names_its_inputs(&self) -> bool {
-        self.inputs
+    /// A recipe takes plain `.npy` files in order, unless each is named for one of its inputs.
+    fn name_for(&self, draft: &mut Draft, declared: impl FnOnce(&str) -> Vec<String>) {
+        let Wanted::Recipe(recipe) = &draft.work else { return };
+        let declared = declared(recipe);
+        let plain = self
+            .inputs
             .iter()
-            .any(|path| !path.exists() || path.extension().is_none_or(|kind| kind != "npy"))
+            .all(|path| path.exists() && path.extension().is_some_and(|kind| kind == "npy"));
+        if plain && !draft.inputs.iter().all(|input| declared.contains(&input.name)) {
+            draft.inputs.iter_mut().for_each(|input| input.name.clear());
+        }
     }
 
     fn execute(&self, work: Wanted, inputs: Vec<Input>) -> Result<Vec<(String, Tensor)>> {
-        let draft = Draft { work, inputs, device: self.device.kind(), output_regions: Vec::new() };
+        let mut draft =
+            Draft { work, inputs, device: self.device.kind(), output_regions: Vec::new() };
+        let folders = self.catalog.folders();
         if self.remote.server.is_some() {
+            if folders.tables.is_some() || folders.recipes.is_some() {
+                eprintln!(
+                    "warning: the server's own tables and recipes are used, not --tables or --recipes"
+                );
+            }
             return self.remote.with(None, async |target| {
-                client::run(&target.connect().await?, draft, progress::bar).await
+                let server = target.connect().await?;
+                let description: proto::DescribeResponse =
+                    server.unary(DESCRIBE, &proto::DescribeRequest {}).await?;
+                self.name_for(&mut draft, |name| {
+                    let recipe = description.recipes.iter().filter(|recipe| recipe.name == name);
+                    recipe
+                        .flat_map(|recipe| &recipe.inputs)
+                        .map(|input| input.name.clone())
+                        .collect()
+                });
+                client::run(&server, draft, description.limits.unwrap_or_default(), progress::bar)
+                    .await
             });
         }
         let device = Some(self.device.kind().unwrap_or(DeviceKind::Cpu));
         let memory_budget = system::usable_bytes().unwrap_or(u64::MAX / 4);
         let engine =
             Engine::start(&Config { memory_budget, ..Config::unbounded(device, flags::cores()) })?;
-        let folders = self.catalog.folders();
         folders.check_readable()?;
         let report = catalog::load(
             &folders,
             TableLoader::new(self.catalog.table_memory(), GpuTables::default()),
         )?;
         report.mistakes.iter().for_each(|mistake| eprintln!("warning: {mistake}"));
+        self.name_for(&mut draft, |name| {
+            let recipe = report.recipes.get(name).into_iter();
+            recipe
+                .flat_map(|(_, recipe)| recipe.declared())
+                .map(|(name, _)| name.to_owned())
+                .collect()
+        });
         engine.catalog.fill(report);
         let (request, chunked) = engine.resolve(draft)?;
         ensure!(chunked.is_empty(), "an input has no bytes");

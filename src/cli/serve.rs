@@ -45,7 +45,7 @@ pub struct Serve {
     )]
     metrics_listen: String,
 
-    /// auto: a GPU for requests that ask for one, else the CPU. cpu: no GPU is opened. cuda: every
+    /// auto: a GPU for requests that ask for one or whose tables are on one, else the CPU. cpu: no GPU is opened. cuda: every
     /// request runs on a GPU.
     #[arg(long, env = "TENSORSPLICE_DEVICE", value_enum, default_value = "auto")]
     device: Device,

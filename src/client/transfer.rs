@@ -8,7 +8,7 @@ use h2::SendStream;
 use indicatif::ProgressBar;
 use prost::Message;
 
-use super::{Connection, DESCRIBE, Replies, STREAM, connection::Refusal, request_message};
+use super::{Connection, Replies, STREAM, connection::Refusal, request_message};
 use crate::{
     engine::Draft,
     server::{
@@ -26,12 +26,10 @@ const INLINE_BYTES: usize = 64;
 pub async fn run(
     connection: &Connection,
     draft: Draft,
+    limits: proto::Limits,
     bar: impl Fn(&'static str, u64) -> ProgressBar,
 ) -> Result<Vec<(String, Tensor)>> {
-    let description: proto::DescribeResponse =
-        connection.unary(DESCRIBE, &proto::DescribeRequest {}).await?;
-    let limit = description.limits.unwrap_or_default().max_message_bytes;
-    let chunk_bytes = (limit / 2).clamp(1, CHUNK_BYTES) as usize;
+    let chunk_bytes = (limits.max_message_bytes / 2).clamp(1, CHUNK_BYTES) as usize;
     let (mut request, mut uploads) = (request_message(draft)?, Vec::new());
     for (at, input) in (0..).zip(&mut request.inputs) {
         if let Some(Sent::Data(data)) = &mut input.payload

@@ -63,6 +63,13 @@ pub struct Ready {
     pub(super) earlier: Option<Stats>,
 }
 
+impl Ready {
+    /// Keeps this much more of the reservation until the reply has gone.
+    pub fn keeping(self, bytes: u64) -> Self {
+        Self { reply_bytes: self.reply_bytes + bytes, ..self }
+    }
+}
+
 impl Course {
     pub(super) fn new(request: Request, device: DeviceKind) -> Self {
         Self {

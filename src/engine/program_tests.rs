@@ -130,6 +130,21 @@ fn programs_that_double_their_work_at_each_step_run_or_are_refused_but_never_swe
 }
 
 #[test]
+fn an_output_of_many_pieces_that_is_named_again_and_again_is_refused_before_it_is_lowered() {
+    let names: Vec<(String, String)> =
+        (0..13).map(|at| (format!("{at} {at}"), (at + 1).to_string())).collect();
+    let steps: Vec<_> =
+        names.iter().map(|(inputs, output)| (concat(1), &inputs[..], &output[..])).collect();
+    let request =
+        program(&[Generator::new(0).plain(Dtype::Uint8, &[1, 1])], &steps, &["13"; 4096].join(" "));
+    let engine = engine(64 << 20);
+    let next = engine.course(request).unwrap().advance(64 << 20, true, engine.pool());
+    assert!(
+        matches!(next, Ok(super::Next::Room(bytes)) if bytes == bytes.clamp(4096 * 8192 * 384, 14 << 30))
+    );
+}
+
+#[test]
 fn a_temporary_is_freed_once_nothing_needs_it() {
     let image = Generator::new(0).plain(Dtype::Uint8, &[1, 16, 256, 256]);
     let names: Vec<(String, String)> =

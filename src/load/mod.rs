@@ -46,11 +46,12 @@ pub struct Options {
     pub duration: Duration,
     pub shared_memory: bool,
     pub tables: Option<PathBuf>,
+    pub check_every: u64,
 }
 
 #[derive(Serialize)]
 pub struct Report {
-    /// Those that were answered, and rightly.
+    /// Those that were answered.
     pub requests: u64,
     pub errors: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -106,6 +107,7 @@ struct Load {
     start: Instant,
     end: Instant,
     count: u64,
+    check_every: u64,
     started: Cell<u64>,
     /// The time between arrivals, and a permit for each that is due.
     arrivals: Option<(Duration, Arc<Semaphore>)>,
@@ -150,6 +152,7 @@ pub async fn run(target: &Target, options: &Options) -> Result<Report> {
         start,
         end,
         count: options.count,
+        check_every: options.check_every,
         started: Cell::new(0),
         arrivals: options.rate.map(|rate| pace(start, end, Duration::from_secs_f64(1.0 / rate))),
         tally: RefCell::new(Tally {
@@ -270,11 +273,13 @@ impl Load {
                 failures += 1;
                 continue;
             };
-            if let Some(region) = &self.region {
-                shared.resize(case.output_bytes(), 0);
-                region.read(slot, &mut shared)?;
+            if number.is_multiple_of(self.check_every) {
+                if let Some(region) = &self.region {
+                    shared.resize(case.output_bytes(), 0);
+                    region.read(slot, &mut shared)?;
+                }
+                case.check(&response.outputs, if self.region.is_some() { &shared } else { &data })?;
             }
-            case.check(&response.outputs, if self.region.is_some() { &shared } else { &data })?;
             tally.latency_ns.record(latency.as_nanos() as u64)?;
             tally.kernel_ns.record(response.stats.unwrap_or_default().kernel_ns)?;
             failures = 0;

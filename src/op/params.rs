@@ -51,6 +51,14 @@ struct Params {
 
 impl Op {
     pub fn from_params(name: &str, given: Vec<(String, Param)>) -> Result<Self, ParamError> {
+        let mut names: Vec<&String> = given.iter().map(|(name, _)| name).collect();
+        names.sort();
+        if let Some(pair) = names.windows(2).find(|pair| pair[0] == pair[1]) {
+            return Err(ParamError(
+                None,
+                error!(BadRequest, "the parameter {} is given twice", quoted(pair[0])),
+            ));
+        }
         let mut params = Params { given, known: Vec::new() };
         let op = params.op(name)?;
         let Some((extra, _)) = params.given.pop() else { return Ok(op) };

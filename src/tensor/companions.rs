@@ -18,8 +18,13 @@ fn parse(name: &str) -> Option<(&str, usize, bool)> {
     Some((owner, if number.is_empty() { 0 } else { number.parse().ok()? }, lengths))
 }
 
+/// The name of the tensor whose LoD this is part of.
+pub fn owner(name: &str) -> Option<&str> {
+    parse(name).map(|(owner, ..)| owner)
+}
+
 pub fn is_companion(name: &str) -> bool {
-    parse(name).is_some()
+    owner(name).is_some()
 }
 
 /// The values of an int32 or int64 input whose bytes are at hand.

@@ -83,6 +83,18 @@ def test_run_takes_parameters_and_lods(tool, where):
     assert_holds("twice.npy", rows[[0, 0, 3, 4, 3, 4]])
 
 
+def test_a_files_lod_stays_its_own_and_numbers_in_names_sort_as_numbers(tool):
+    rows, save_file = np.arange(3), safetensors.numpy.save_file
+    save_file({"x": rows, "x__lengths": np.int64([1, 2])}, "ragged.safetensors")
+    save_file({"x": rows}, "plain.safetensors")
+    assert "offsets" not in tool("concat", "ragged.safetensors", "plain.safetensors", "-o", "o.npy")
+    tool("concat", "ragged.safetensors", "ragged.safetensors", "-o", "o.npy")
+    assert_holds("o__offsets.npy", np.int64([0, 1, 3, 4, 6]))
+    save_file({f"layer{at}.w": np.int64([at]) for at in (1, 2, 10)}, "layers.safetensors")
+    tool("concat", "layers.safetensors", "-o", "w.npy")
+    assert_holds("w.npy", np.int64([1, 2, 10]))
+
+
 def test_a_recipe_runs_here_or_on_a_server_that_needs_a_token(tool, tmp_path, rng):
     (tables := tmp_path / "tables").mkdir()
     item = rng.standard_normal((9, 4)).astype(np.float16)
@@ -169,7 +181,7 @@ def test_load_finds_a_wrong_byte(tool, tmp_path):
     with serve("127.0.0.1:0", *flags) as server:
         load = ["load", "--server", server.address, "--scenario", "ranking", "--count", "5"]
         for mode in ([], ["--shared-memory", "--concurrency", "2"]):
-            assert tool(*load, *mode, "--tables", "served").startswith("5 replies checked")
+            assert tool(*load, *mode, "--tables", "served").startswith("5 replies and 0 errors")
             assert "wrong byte" in tool(*load, *mode, "--tables", "other", succeeds=False)
 
 

@@ -125,6 +125,22 @@ async fn readers_that_never_read_stay_within_the_bound_and_are_timed_out() {
     assert_bound_held(&server).await;
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn refusals_that_go_unread_stay_within_the_bound() {
+    let server = bounded(&["--stall-timeout", "2s"]);
+    let requests: Vec<Bytes> = (0..2000).map(|id| on_stream(id, RunRequest::default())).collect();
+    let (requests, mut kept) = (Bytes::from(requests.concat()), Vec::new());
+    for _ in 0..3 {
+        let (connection, driver) = Connection::undriven(&server, 0).await;
+        tokio::spawn(driver);
+        for _ in 0..500 {
+            kept.push(connection.send(STREAM, &requests, false).await);
+        }
+    }
+    server.reaches(r#"stalls_total{side="reader"}"#, |stalls| stalls >= 1500.0).await;
+    assert_bound_held(&server).await;
+}
+
 #[tokio::test]
 async fn a_peer_that_leaves_its_socket_unread_is_cut_off() {
     let server = bounded(&["--stall-timeout", "1s"]);

@@ -117,6 +117,27 @@ async fn a_reply_that_is_read_only_after_the_signal_arrives_whole() {
     assert!(server.exit_status().await.success());
 }
 
+/// The reply fits the kernel's buffers, so the server has written it all while the caller has read none.
+#[tokio::test]
+async fn a_reply_that_lies_in_the_kernel_at_the_signal_arrives_whole() {
+    let mut server = Server::start(&PATIENT);
+    let (connection, mut driver) = Connection::undriven(&server, 2 << 20).await;
+    let call = connection.send(RUN, &framed(&amplified(1_536_000)), true).await;
+    server.signal("STOP");
+    for _ in 0..10 {
+        let _ = futures_util::FutureExt::now_or_never(&mut driver);
+        tokio::task::yield_now().await;
+    }
+    server.signal("CONT");
+    server.reaches(r#"requests_total{op="repeat_rows",code="OK"}"#, |count| count == 1.0).await;
+    server.signal("TERM");
+    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+    tokio::spawn(driver);
+    let (reply, status) = call.finish().await;
+    assert!(reply.len() > 1_536_000 && status.code() == Code::Ok);
+    assert!(server.exit_status().await.success());
+}
+
 #[tokio::test]
 async fn the_drain_timeout_or_a_second_signal_ends_a_drain_that_cannot_finish() {
     for (timeout, signals) in [("300ms", &["TERM"][..]), ("10m", &["TERM", "INT"])] {

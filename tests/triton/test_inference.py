@@ -173,12 +173,21 @@ def test_typed_contents_are_taken_if_they_suit(server, datatype, field, values, 
         ("concat", ["x0", "x2"], {}, "named x0, x1"),
         ("concat", ["x0"], {"axes": 1}, 'no parameter "axes"'),
         ("concat", ["x0", "x1__offsets"], {}, "not an input"),
+        ("a" * 300, ["x0"], {}, "256 bytes at most"),
         ("ranking", ["user"], {}, "is missing"),
     ],
 )
 def test_mistakes_are_named(client, model, names, parameters, words):
     with pytest.raises(InferenceServerException, match=words):
         client.infer(model, inputs(**dict.fromkeys(names, np.int64([0]))), parameters=parameters)
+
+
+def test_a_list_or_a_pad_value_that_does_not_suit_is_refused(client):
+    with pytest.raises(InferenceServerException, match="over the limit of 4096"):
+        client.infer("concat_grad", inputs(x0=np.int8([]), like=np.zeros((5000, 1), np.int32)))
+    given = inputs(x0=np.float32([1]), x0__lengths=np.int32([1]), pad_value=np.int32([-1]))
+    with pytest.raises(InferenceServerException, match="x0's datatype"):
+        client.infer("sequence_pad", given)
 
 
 def test_it_shares_the_tokens_and_limits_of_the_native_service(tmp_path):

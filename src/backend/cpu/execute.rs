@@ -27,7 +27,7 @@ const LANE_GROUP: usize = 128;
 
 pub(super) fn run(cpu: &Cpu, work: &Work<Tuning>, part: &Part) {
     let plan = work.plan();
-    let mode = Mode { isa: cpu.isa, streaming: plan.moved_bytes() > cpu.streaming_bytes };
+    let mode = Mode { isa: cpu.isa, streaming: plan.moved_bytes() >= cpu.streaming_bytes };
     for index in part.passes.clone() {
         let (pass, map) = plan.pass(index);
         let schedule = &plan.tuning().passes[index];

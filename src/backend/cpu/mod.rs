@@ -12,6 +12,7 @@ mod weave;
 use std::time::Instant;
 
 pub use isa::Isa;
+pub use runs::copy_past_cache;
 pub use tuning::Tuning;
 
 use super::{Backend, Task, Work, Worker};
@@ -25,7 +26,7 @@ const PART_BYTES: u64 = 1 << 20;
 #[derive(Clone, Copy, Debug)]
 pub struct Cpu {
     pub isa: Isa,
-    /// Outputs larger than this are written past the cache, which they would only flush.
+    /// Outputs of this size or more are written past the cache, which they would only flush.
     pub streaming_bytes: u64,
     pub part_bytes: u64,
 }
@@ -34,7 +35,7 @@ impl Cpu {
     pub fn detect() -> Self {
         Self {
             isa: Isa::detect(),
-            streaming_bytes: isa::last_level_cache_bytes() / 2,
+            streaming_bytes: isa::last_level_cache_bytes() / 4,
             part_bytes: PART_BYTES,
         }
     }

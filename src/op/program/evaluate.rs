@@ -16,11 +16,12 @@ use smallvec::SmallVec;
 
 use super::{
     Program,
-    fuse::Fusion,
+    fuse::{BAND_BYTES, Fusion},
     view::{Fused, Source, View},
 };
 use crate::{
     error::{Result, ensure},
+    metrics::OpLabel,
     op::{Binding, Key, Meter, Op, Outline, Pause, Specs, Stage, key::Form},
     tensor::{Spec, Tensor},
 };
@@ -160,11 +161,11 @@ impl Evaluation {
             });
             self.check(meter)?;
             let Some(step) = program.steps.get(self.fused_steps) else {
-                return Ok(Progress::Last(self.stage(&program.outputs)));
+                return Ok(Progress::Last(self.stage(&program.outputs, meter)?));
             };
             let integers = step.op.integer_input().map(|at| step.inputs[at]);
             if let Some(value) = integers.filter(|&value| self.values[value].lead().is_some()) {
-                return Ok(self.build(vec![value]));
+                return self.build(vec![value], meter);
             }
             if let Some(progress) = self.fuse_step(&program, meter)? {
                 return Ok(progress);
@@ -212,7 +213,7 @@ impl Evaluation {
         };
         let unfit = viewed_other_than(lead);
         if !unfit.is_empty() {
-            return Ok(Some(self.build(unfit)));
+            return self.build(unfit, meter).map(Some);
         }
         let Some(lead) = lead else { return Ok(Some(self.run_alone(program, inputs))) };
 
@@ -221,7 +222,7 @@ impl Evaluation {
         let (bytes, worth_it) = fusion.cost(&views);
         if !worth_it && let viewed @ [_, ..] = &viewed_other_than(None)[..] {
             drop(views);
-            return Ok(Some(self.build(viewed.to_vec())));
+            return self.build(viewed.to_vec(), meter).map(Some);
         }
         meter.charge(bytes)?;
         let mut results = fusion.apply(&views).into_iter();
@@ -272,15 +273,20 @@ impl Evaluation {
         }
     }
 
-    fn build(&mut self, mut values: Vec<usize>) -> Progress {
+    fn build(&mut self, mut values: Vec<usize>, meter: &mut Meter) -> Result<Progress, Pause> {
         values.sort_unstable();
         values.dedup();
-        let stage = self.stage(&values);
+        let stage = self.stage(&values, meter)?;
         self.awaited = values;
-        Progress::Temporary(stage)
+        Ok(Progress::Temporary(stage))
     }
 
-    fn stage(&self, values: &[usize]) -> Stage {
+    fn stage(&self, values: &[usize], meter: &mut Meter) -> Result<Stage, Pause> {
+        // An output that is named again has its bands again.
+        let bands = |&value: &usize| {
+            if let State::Viewed(view) = &self.values[value].state { view.bands() } else { 1 }
+        };
+        meter.charge(BAND_BYTES * values.iter().map(bands).sum::<usize>() as u64)?;
         let (mut views, mut outputs, mut computed) =
             (SmallVec::<[_; 2]>::new(), Specs::new(), Vec::new());
         for (at, value) in values.iter().map(|&value| &self.values[value]).enumerate() {
@@ -292,12 +298,8 @@ impl Evaluation {
         }
         let (fused, maps, sources) = Fused::emit(views.iter().map(|view| &**view));
         // The moves are in bytes, so programs and recipes of any dtype share a primitive.
-        let key = Key {
-            op: crate::metrics::OpLabel::Program,
-            element_bytes: 1,
-            form: Form::Fused(fused),
-        };
-        Stage { key, maps, sources, outputs, computed }
+        let key = Key { op: OpLabel::Program, element_bytes: 1, form: Form::Fused(fused) };
+        Ok(Stage { key, maps, sources, outputs, computed })
     }
 
     fn tensors(&self, values: &[usize]) -> Tensors {

@@ -15,7 +15,7 @@ use crate::{
 /// itself doubles its bands, so without a bound a short program could need any number.
 const MAX_NEW_BANDS: usize = 8192;
 /// A band, its layer and its move.
-const BAND_BYTES: u64 = 384;
+pub const BAND_BYTES: u64 = 384;
 /// Composed maps may always take this much. Past it, they must be smaller than what they stand for.
 const FREE_TABLE_BYTES: u64 = 4 << 20;
 

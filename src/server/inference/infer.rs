@@ -17,8 +17,6 @@ use super::{models::Model, reply::Asked, request};
 use crate::{
     engine::{self, Response},
     error::{Error, Result, ensure},
-    limits::MAX_IDS_IN_FLIGHT,
-    memory::Reservation,
     server::{
         layers::{Held, Intake},
         local::{Local, Patience, Prompt},
@@ -34,20 +32,19 @@ use crate::{
     },
 };
 
-/// A request's names and id, which are kept until its reply has gone. Past this they are charged.
-const MAX_ECHOED_BYTES: u64 = 1 << 10;
+/// Requests that one stream reads ahead. Failed ones hold no reservation, so this bounds them too.
+const MAX_QUEUED: usize = 32;
 
 /// A request that has been submitted or refused.
 struct Started {
     record: Record,
     asked: Asked,
-    _echo: Option<Reservation>,
     outcome: Result<oneshot::Receiver<Result<Response>>>,
 }
 
 impl Started {
     fn refused(record: Record, error: Error) -> Self {
-        Self { record, asked: Asked::default(), _echo: None, outcome: Err(error) }
+        Self { record, asked: Asked::default(), outcome: Err(error) }
     }
 
     async fn new(
@@ -61,31 +58,33 @@ impl Started {
             Ok(request) => request,
             Err(cause) => return Self::refused(record, malformed(cause)),
         };
-        let (engine, mut asked) = (&local.engine, Asked::of(&request));
-        let mut echo = engine.budget().reservation();
-        if asked.bytes() > MAX_ECHOED_BYTES
-            && let Err(error) = echo.try_hold(3 * asked.bytes())
-        {
-            return Self::refused(record, error);
-        }
+        let (engine, mut asked) = match Asked::of(&request) {
+            Ok(asked) => (&local.engine, asked),
+            Err(error) => return Self::refused(record, error),
+        };
         let submit = async {
             let model = Model::find(engine, &request.model_name, &request.model_version)?;
             record.op = model.label();
             asked.place_lods(engine, &request)?;
-            let (request, _) =
-                engine.resolve(request::draft(engine, &model, request, &mut held)?)?;
-            let ready = local.prepare(request, &mut held, patience).await?;
+            held.input_bytes =
+                held.input_bytes.saturating_add(request::list_bytes(&model, &request));
+            patience.hold(&mut held, 0, 0).await?;
+            let (request, _) = engine.resolve(request::draft(engine, &model, request)?)?;
+            let ready = local.prepare(request, &mut held, patience).await?.keeping(asked.bytes());
             let (sender, receiver) = oneshot::channel();
             local.submit(ready, held.reservation, sender);
             Ok(receiver)
         };
         let outcome = submit.await;
-        Self { record, asked, _echo: Some(echo), outcome }
+        if outcome.is_err() {
+            asked.forget_outputs();
+        }
+        Self { record, asked, outcome }
     }
 
     /// On a stream, a failure is a message too.
     async fn finish(self, local: &Local, streamed: bool) -> Result<Pieces> {
-        let Self { record, asked, _echo, outcome } = self;
+        let Self { record, asked, outcome } = self;
         let answer = async {
             let response = outcome?.await.map_err(|_| engine::lost())??;
             let (outbox, length) = asked.answer(&response, streamed)?;
@@ -145,7 +144,7 @@ pub fn stream_infer(
     deadline: Option<Instant>,
     leaving: CancellationToken,
 ) -> Reply {
-    let (queue, queued) = mpsc::channel(MAX_IDS_IN_FLIGHT);
+    let (queue, queued) = mpsc::channel(MAX_QUEUED);
     let reader = Reader { local: Rc::clone(&local), intake, deadline, leaving, queue };
     let reader = AbortOnDropHandle::new(tokio::task::spawn_local(reader.run()));
     let answers = stream::unfold(Some((local, queued, reader)), async |state| {

@@ -20,6 +20,8 @@ use crate::{
 };
 
 const MAX_SHARED_LODS: usize = 64;
+/// What a reply repeats outlives its request's share of the budget, and so must be small.
+const MAX_NAME_BYTES: usize = 256;
 
 /// What a reply repeats of its request.
 #[derive(Default)]
@@ -35,14 +37,29 @@ pub struct Asked {
 type Output = (String, Tensor, Option<SharedRange>);
 
 impl Asked {
-    pub fn of(request: &ModelInferRequest) -> Self {
-        let outputs = request.outputs.iter().map(|output| output.name.clone()).collect();
-        Self {
-            model_name: request.model_name.clone(),
-            id: request.id.clone(),
-            outputs,
-            shared_lods: Vec::new(),
-        }
+    pub fn of(request: &ModelInferRequest) -> Result<Self> {
+        let outputs = request.outputs.iter().map(|output| &output.name);
+        let short = [&request.model_name, &request.id]
+            .into_iter()
+            .chain(outputs.clone())
+            .all(|name| name.len() <= MAX_NAME_BYTES);
+        ensure!(
+            short,
+            BadRequest,
+            "an id, or a model's or an output's name, has {MAX_NAME_BYTES} bytes at most"
+        );
+        let (model_name, id) = (request.model_name.clone(), request.id.clone());
+        Ok(Self { model_name, id, outputs: outputs.cloned().collect(), shared_lods: Vec::new() })
+    }
+
+    /// What the names of its outputs take, here and in the reply.
+    pub fn bytes(&self) -> u64 {
+        self.outputs.iter().map(|name| 64 + 2 * name.len() as u64).sum()
+    }
+
+    /// For a request that has failed, and whose reservation no longer covers them.
+    pub fn forget_outputs(&mut self) {
+        (self.outputs, self.shared_lods) = Default::default();
     }
 
     pub fn place_lods(&mut self, engine: &Engine, request: &ModelInferRequest) -> Result<()> {
@@ -74,13 +91,6 @@ impl Asked {
             outputs[at].2 = Some(range);
         }
         Ok(())
-    }
-
-    /// What it holds, which outlives the request's message.
-    pub fn bytes(&self) -> u64 {
-        (self.model_name.len()
-            + self.id.len()
-            + self.outputs.iter().map(|name| 64 + name.len()).sum::<usize>()) as u64
     }
 
     /// A reply with no outputs.

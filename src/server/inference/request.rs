@@ -11,30 +11,22 @@ use crate::{
     limits::MAX_OUTPUTS,
     metrics::OpLabel,
     op::{Op, Param},
-    server::{
-        layers::Held,
-        wire::inference::{
-            InferParameter, ModelInferRequest, infer_parameter::ParameterChoice,
-            model_infer_request::InferInputTensor,
-        },
+    server::wire::inference::{
+        InferParameter, ModelInferRequest, infer_parameter::ParameterChoice,
+        model_infer_request::InferInputTensor,
     },
-    tensor::{Input, Layout, Lod, NamedRange, Payload, Shape, companions},
+    tensor::{Dtype, Input, Layout, Lod, NamedRange, Payload, Shape, Spec, companions},
 };
 
 /// Parameters that Triton's clients add for its schedulers, which mean nothing here.
 const IGNORED: [&str; 6] =
     ["sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "binary_data_output"];
-/// How much a LoD or a list can grow on its way from int32 bytes to a parameter.
-const LIST_GROWTH: u64 = 16;
+/// What one value of a LoD or a list takes on its way to the op.
+const BYTES_PER_VALUE: u64 = 64;
 
 type Parameters = BTreeMap<String, InferParameter>;
 
-pub fn draft(
-    engine: &Engine,
-    model: &Model,
-    request: ModelInferRequest,
-    held: &mut Held,
-) -> Result<Draft> {
+pub fn draft(engine: &Engine, model: &Model, request: ModelInferRequest) -> Result<Draft> {
     let ModelInferRequest { model_name, parameters, inputs, outputs, raw_input_contents, .. } =
         request;
     let mut inputs = decode_inputs(inputs, raw_input_contents)?;
@@ -49,12 +41,12 @@ pub fn draft(
             (_, choice) => params.push((name, param(choice)?)),
         }
     }
-    let is_list =
-        |input: &Input| matches!(model, Model::Op(_)) && numbered(&input.name, "x").is_none();
+    let is_list = |input: &Input| is_list(model, &input.name);
+    let dtype = inputs.iter().find(|input| input.name == "x0").and_then(|input| input.dtype);
     for input in
         inputs.iter_mut().filter(|input| companions::is_companion(&input.name) || is_list(input))
     {
-        fetch(engine, input, held).map_err(|cause| named(cause, &input.name))?;
+        fetch(engine, input).map_err(|cause| named(cause, &input.name))?;
     }
     let mut lods = companions::take_lods(&mut inputs)?;
     let work = match model {
@@ -62,7 +54,7 @@ pub fn draft(
             for list in inputs.extract_if(.., |input| is_list(input)) {
                 params.push((
                     list.name.clone(),
-                    list_param(&list).map_err(|cause| named(cause, &list.name))?,
+                    list_param(&list, dtype).map_err(|cause| named(cause, &list.name))?,
                 ));
             }
             inputs.sort_by_key(|input| numbered(&input.name, "x"));
@@ -197,16 +189,40 @@ fn param(choice: Option<ParameterChoice>) -> Result<Param> {
     })
 }
 
-/// Charges for an input whose values become a LoD or a parameter, and copies them if they are shared.
-fn fetch(engine: &Engine, input: &mut Input, held: &mut Held) -> Result<()> {
+/// What the inputs that become LoDs and parameters will take. It goes by their shapes, which
+/// their bytes must match before they are read.
+pub fn list_bytes(model: &Model, request: &ModelInferRequest) -> u64 {
+    let lists = request
+        .inputs
+        .iter()
+        .filter(|input| companions::is_companion(&input.name) || is_list(model, &input.name));
+    let values = |input: &InferInputTensor| {
+        input.shape.iter().fold(1u64, |count, &dim| count.saturating_mul(dim as u64))
+    };
+    lists.fold(0, |sum, input| sum.saturating_add(values(input).saturating_mul(BYTES_PER_VALUE)))
+}
+
+fn is_list(model: &Model, name: &str) -> bool {
+    matches!(model, Model::Op(_)) && numbered(name, "x").is_none()
+}
+
+/// Checks an input whose values become a LoD or a parameter, and copies them if they are shared.
+fn fetch(engine: &Engine, input: &mut Input) -> Result<()> {
     let bytes = match &input.payload {
         Payload::Data(data) => data.len() as u64,
         Payload::Shared(range) => range.size,
-        Payload::Chunked | Payload::Table(_) => 0,
+        Payload::Chunked | Payload::Table(_) => return Ok(()),
     };
-    let growth = if input.name == "pad_value" { 4 * LIST_GROWTH } else { LIST_GROWTH };
-    held.input_bytes = held.input_bytes.saturating_add(bytes.saturating_mul(growth));
-    held.reservation.try_hold(held.input_bytes)?;
+    Spec::new(input.dtype.unwrap_or(Dtype::Int64), input.shape.clone(), Layout::RowMajor)?
+        .check_data(bytes)?;
+    let is_lod =
+        companions::is_companion(&input.name) || matches!(&*input.name, "offsets" | "lengths");
+    let rows = input.shape.first().copied().unwrap_or(1);
+    ensure!(
+        is_lod || rows <= MAX_OUTPUTS as u64,
+        BadRequest,
+        "it has {rows} entries, over the limit of {MAX_OUTPUTS}"
+    );
     if let Payload::Shared(range) = &input.payload {
         let range = engine.regions()?.range(&range.region, range.offset, range.size)?;
         input.payload = Payload::Data(Bytes::copy_from_slice(range.as_ref()));
@@ -215,9 +231,15 @@ fn fetch(engine: &Engine, input: &mut Input, held: &mut Held) -> Result<()> {
     Ok(())
 }
 
-fn list_param(input: &Input) -> Result<Param> {
+/// `dtype` is the first input's.
+fn list_param(input: &Input, dtype: Option<Dtype>) -> Result<Param> {
     let list = |values: &[i64]| Param::List(values.iter().copied().map(Param::Integer).collect());
     if let ("pad_value", Payload::Data(element)) = (&*input.name, &input.payload) {
+        ensure!(
+            input.dtype == dtype && element.len() <= 16,
+            DtypeMismatch,
+            "it must be one element of x0's datatype"
+        );
         return Ok(Param::List(element.iter().map(|&byte| Param::Integer(byte.into())).collect()));
     }
     let values = companions::integers(input)

@@ -114,21 +114,18 @@ impl<S: Source> Reader<S> {
         self.uploads.is_empty()
     }
 
-    /// A stream that may not or cannot wait goes on to refuse ids past the bound. But refusals too
-    /// take room until they are sent, so at twice the bound it waits or ends.
+    /// A stream that may not or cannot wait goes on to refuse ids past the bound. But refusals take
+    /// room until they are sent, so behind a few of those it waits or ends.
     async fn wait_for_a_free_id(&mut self) -> Result<()> {
-        if self.tickets.in_flight() < MAX_IDS_IN_FLIGHT {
-            return Ok(());
-        }
         let (may_wait, messages) = (self.may_wait(), &mut self.intake.messages);
-        let fewer = |most: usize| self.tickets.wait_for_fewer_than(most);
-        if may_wait && messages.pause_for(fewer(MAX_IDS_IN_FLIGHT)).await.is_ok() {
-            return Ok(());
-        }
-        if self.tickets.in_flight() >= 2 * MAX_IDS_IN_FLIGHT {
+        if self.tickets.has_many_refusals() {
             // The writing half gets its turn first, and may well make room.
             tokio::task::yield_now().await;
-            messages.pause_for(fewer(2 * MAX_IDS_IN_FLIGHT)).await?;
+            messages.pause_for(self.tickets.wait_for_refusals_to_go()).await?;
+        }
+        if may_wait && self.tickets.in_flight() >= MAX_IDS_IN_FLIGHT {
+            // If it cannot wait, the next id is refused.
+            let _ = messages.pause_for(self.tickets.wait_for_fewer_than(MAX_IDS_IN_FLIGHT)).await;
         }
         Ok(())
     }
@@ -154,7 +151,7 @@ impl<S: Source> Reader<S> {
                 Ok(()) => {
                     self.local.submit_like(&repeat.template, inputs, held.reservation, ticket)
                 }
-                Err(error) => ticket.deliver(Err(error)),
+                Err(error) => self.tickets.refuse(ticket, error),
             }
             return Ok(());
         }
@@ -194,7 +191,7 @@ impl<S: Source> Reader<S> {
             record.discard();
             self.fail_upload(envelope.id, refusal);
         } else {
-            self.tickets.issue(envelope.id, record)?.deliver(Err(refusal));
+            self.tickets.refuse(self.tickets.issue(envelope.id, record)?, refusal);
         }
         Ok(())
     }
@@ -203,7 +200,7 @@ impl<S: Source> Reader<S> {
         if let Some(Uploading { upload, held, ticket }) = self.uploads.remove(&id) {
             self.owed_bytes -= upload.missing_bytes();
             drop((upload, held));
-            ticket.deliver(Err(error));
+            self.tickets.refuse(ticket, error);
         }
     }
 
@@ -219,7 +216,7 @@ impl<S: Source> Reader<S> {
         } else {
             return Ok(Some(ticket));
         };
-        ticket.deliver(Err(refusal));
+        self.tickets.refuse(ticket, refusal);
         Ok(None)
     }
 
@@ -240,7 +237,7 @@ impl<S: Source> Reader<S> {
             self.local.repeats.borrow_mut().learn(&self.local.engine, &encoded, request);
         }
         match decoded {
-            Err(error) => ticket.deliver(Err(error)),
+            Err(error) => self.tickets.refuse(ticket, error),
             Ok((request, chunked)) if Upload::bytes(&request, &chunked) == 0 => {
                 self.submit(request, held, ticket).await
             }
@@ -249,7 +246,7 @@ impl<S: Source> Reader<S> {
                     self.owed_bytes += upload.missing_bytes();
                     self.uploads.insert(id, Uploading { upload, held, ticket });
                 }
-                Err(error) => ticket.deliver(Err(error)),
+                Err(error) => self.tickets.refuse(ticket, error),
             },
         }
         Ok(())
@@ -301,7 +298,7 @@ impl<S: Source> Reader<S> {
         let local = Rc::clone(&self.local);
         match local.prepare(request, &mut held, self).await {
             Ok(ready) => local.submit(ready, held.reservation, ticket),
-            Err(error) => ticket.deliver(Err(error)),
+            Err(error) => self.tickets.refuse(ticket, error),
         }
     }
 }

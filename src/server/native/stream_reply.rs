@@ -1,7 +1,7 @@
 //! `Stream`, the writing half: turns outcomes into messages as the caller's window allows.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     collections::VecDeque,
     pin::Pin,
     rc::Rc,
@@ -10,26 +10,32 @@ use std::{
 
 use bytes::Bytes;
 use foldhash::HashSet;
-use http_body::{Body, Frame};
+use http_body::{Body, Frame, SizeHint};
 use tokio::sync::{Notify, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use crate::{
     engine::{self, Recipient, Response},
-    error::{Result, error},
+    error::{Error, Result, error},
     limits::{MAX_CHUNK_BYTES, MAX_IDS_IN_FLIGHT},
     server::{record::Record, transport::trailers, wire::encode::Outbox},
 };
 
-type Outcome = (u64, Result<Response>);
+/// An id, how it ended, and whether the reading half refused it. Boxed, since a channel has room for
+/// 32 however few it holds.
+type Outcome = Box<(u64, Result<Response>, bool)>;
 
 /// The ids whose last message has not yet been written.
 #[derive(Default)]
 struct InFlight {
     ids: RefCell<HashSet<u64>>,
     one_ended: Notify,
+    /// Those that the reading half has refused. They hold no reservation, so it bounds them apart.
+    refused: Cell<usize>,
 }
+
+const MAX_UNSENT_REFUSALS: usize = 16;
 
 /// The reading half's means of putting ids in flight. Their bound is what bounds the channel.
 pub struct Tickets {
@@ -58,6 +64,23 @@ impl Tickets {
         self.in_flight.ids.borrow().len()
     }
 
+    /// Ends an id that never became a job.
+    pub fn refuse(&self, Ticket { id, record, sender }: Ticket, error: Error) {
+        self.in_flight.refused.update(|count| count + 1);
+        // A stream that has gone wants nothing.
+        let _ = sender.send(Box::new((id, Err(record.fail(error)), true)));
+    }
+
+    pub fn has_many_refusals(&self) -> bool {
+        self.in_flight.refused.get() >= MAX_UNSENT_REFUSALS
+    }
+
+    pub async fn wait_for_refusals_to_go(&self) {
+        while self.has_many_refusals() {
+            self.in_flight.one_ended.notified().await;
+        }
+    }
+
     pub async fn wait_for_fewer_than(&self, most: usize) {
         while self.in_flight() >= most {
             self.in_flight.one_ended.notified().await;
@@ -73,7 +96,7 @@ impl Recipient for Ticket {
     fn deliver(self, outcome: Result<Response>) {
         self.record.finish(outcome.as_ref().err());
         // A stream that has gone wants nothing.
-        let _ = self.sender.send((self.id, outcome));
+        let _ = self.sender.send(Box::new((self.id, outcome, false)));
     }
 }
 
@@ -112,14 +135,19 @@ impl Replies {
 
     fn end(&self, id: u64) {
         let ids = &mut *self.in_flight.ids.borrow_mut();
-        // The reading half waits only at the bound.
+        // The reading half waits for this only at the bound.
         if ids.len() >= MAX_IDS_IN_FLIGHT {
             self.in_flight.one_ended.notify_waiters();
         }
         ids.remove(&id);
     }
 
-    fn write_outcome(&mut self, (id, outcome): Outcome) {
+    fn write_outcome(&mut self, outcome: Outcome) {
+        let (id, outcome, refused) = *outcome;
+        if refused {
+            self.in_flight.refused.update(|count| count - 1);
+            self.in_flight.one_ended.notify_waiters();
+        }
         match outcome {
             Err(error) => self.outbox.error(id, &error),
             Ok(response) => {
@@ -161,6 +189,19 @@ fn too_large_for_result(response: &Response) -> Vec<usize> {
 impl Body for Replies {
     type Data = Bytes;
     type Error = Status;
+
+    /// The chunks still to come, by which a slow reader is paced.
+    fn size_hint(&self) -> SizeHint {
+        let mut hint = SizeHint::new();
+        hint.set_lower(
+            self.downloads
+                .iter()
+                .flat_map(|download| &download.outputs)
+                .map(|(_, rest)| rest.len() as u64)
+                .sum(),
+        );
+        hint
+    }
 
     fn poll_frame(
         mut self: Pin<&mut Self>,

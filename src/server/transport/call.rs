@@ -16,7 +16,7 @@ use futures_util::stream;
 use h2::{Reason, SendStream, server::SendResponse};
 use http::{HeaderMap, HeaderValue, Response, header::CONTENT_TYPE};
 use http_body::{Body, Frame};
-use http_body_util::{BodyExt, StreamBody};
+use http_body_util::StreamBody;
 use smallvec::SmallVec;
 use tokio::{
     sync::OwnedSemaphorePermit,
@@ -142,9 +142,17 @@ impl Pump<'_> {
         deadline: Option<Instant>,
     ) -> Result<HeaderMap, h2::Error> {
         loop {
+            let next = poll_fn(|cx| {
+                let frame = body.as_mut().poll_frame(cx);
+                // With nothing to send, it is the server that keeps the peer waiting.
+                if frame.is_pending() {
+                    self.pace.stop();
+                }
+                frame
+            });
             let frame = tokio::select! {
                 biased;
-                frame = body.frame() => frame,
+                frame = next => frame,
                 reset = poll_fn(|cx| self.stream.poll_reset(cx)) => return Err(reset?.into()),
             };
             let frame = frame.unwrap_or_else(|| Ok(trailers(None)));
@@ -156,9 +164,9 @@ impl Pump<'_> {
             if deadline.is_some_and(|at| at <= Instant::now()) {
                 return Ok(status_headers(Some(deadline_passed().into())));
             }
-            self.pace.stop();
             self.stream.reserve_capacity(data.len());
-            if let Err(stalled) = poll_fn(|cx| self.poll_send(cx, &mut data)).await? {
+            let later_bytes = body.size_hint().lower();
+            if let Err(stalled) = poll_fn(|cx| self.poll_send(cx, &mut data, later_bytes)).await? {
                 return Ok(status_headers(Some(stalled.into())));
             }
         }
@@ -168,6 +176,7 @@ impl Pump<'_> {
         &mut self,
         cx: &mut Context<'_>,
         data: &mut Bytes,
+        later_bytes: u64,
     ) -> Poll<Result<Result<(), Error>, h2::Error>> {
         while !data.is_empty() {
             let room = self.stream.capacity().min(data.len());
@@ -177,7 +186,7 @@ impl Pump<'_> {
             } else if let Poll::Ready(change) = self.stream.poll_capacity(cx) {
                 change.ok_or(Reason::CANCEL)??;
             } else {
-                let timeout = ready!(self.pace.poll_stalled(cx, data.len() as u64));
+                let timeout = ready!(self.pace.poll_stalled(cx, data.len() as u64 + later_bytes));
                 metrics::record_stall(Side::Reader);
                 return Poll::Ready(Ok(Err(error!(
                     Stalled,

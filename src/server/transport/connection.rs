@@ -29,7 +29,7 @@ use super::{
     call::{self, Open},
     coalesce::Coalesced,
     link::{MAX_CALLS, Queued},
-    listener::Socket,
+    listener::{Socket, Unsent},
     windows::{MAX_FRAME_BYTES, Windows},
 };
 use crate::metrics::{self, Side};
@@ -82,6 +82,7 @@ pub async fn serve_connection(
     settings: Arc<Settings>,
     service: impl CallService,
 ) -> io::Result<()> {
+    let unsent = socket.unsent_probe();
     let opening = time::timeout(settings.stall_timeout, open(socket, settings.tls.as_ref()));
     let Some(opened) = leaving.run_until_cancelled(opening).await else { return Ok(()) };
     let (connection, wire, certified) = opened??;
@@ -116,7 +117,7 @@ pub async fn serve_connection(
     let Driver { mut wire, link, told_to_go, .. } = { driver };
     if told_to_go && link.traffic.written_bytes.get() > 0 {
         // Running out of time here loses nothing more than closing at once would.
-        let _ = time::timeout(link.settings.stall_timeout, linger(&mut wire)).await;
+        let _ = time::timeout(link.settings.stall_timeout, linger(&mut wire, unsent)).await;
     }
     Ok(())
 }
@@ -159,11 +160,18 @@ async fn open(
     Ok((connection.await?, wire, certified))
 }
 
-/// Reads on until the peer closes or falls silent. Bytes that reach a closed socket are answered
-/// with a reset, which can cost the peer the end of a reply that it has not yet read.
-async fn linger(wire: &mut Wire) {
+/// Reads on until the peer closes, or has taken everything and falls silent. Bytes that reach a closed
+/// socket are answered with a reset, which would cost the peer the end of a reply.
+async fn linger(wire: &mut Wire, unsent: Unsent) {
     let mut ignored = vec![0; 16 << 10];
-    while let Ok(Ok(1..)) = time::timeout(REVIEW, wire.read(&mut ignored)).await {}
+    loop {
+        let all_taken = unsent.is_empty();
+        match time::timeout(REVIEW, wire.read(&mut ignored)).await {
+            Ok(Ok(1..)) => {}
+            Err(_) if !all_taken => {}
+            _ => return,
+        }
+    }
 }
 
 struct Driver<S> {

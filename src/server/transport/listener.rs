@@ -2,7 +2,10 @@
 
 use std::{
     fmt, fs, io,
-    os::unix::fs::FileTypeExt,
+    os::{
+        fd::{AsRawFd, RawFd},
+        unix::fs::FileTypeExt,
+    },
     path::{Path, PathBuf},
     str::FromStr,
     time::Duration,
@@ -50,6 +53,29 @@ impl fmt::Display for Address {
 pub enum Socket {
     Tcp(std::net::TcpStream),
     Unix(std::os::unix::net::UnixStream),
+}
+
+/// Asks the kernel about a socket's send queue. It means something only while the socket is open.
+#[derive(Clone, Copy)]
+pub struct Unsent(RawFd);
+
+impl Socket {
+    pub fn unsent_probe(&self) -> Unsent {
+        Unsent(match self {
+            Self::Tcp(socket) => socket.as_raw_fd(),
+            Self::Unix(socket) => socket.as_raw_fd(),
+        })
+    }
+}
+
+impl Unsent {
+    #[allow(unsafe_code)]
+    pub fn is_empty(self) -> bool {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: this request writes one int, or nothing if it fails. No safe wrapper has it.
+        unsafe { libc::ioctl(self.0, libc::TIOCOUTQ, &raw mut bytes) };
+        bytes == 0
+    }
 }
 
 pub enum Listener {

@@ -382,8 +382,8 @@ impl Outbox {
         self.writing = memory;
         let copied = PREFIX_BYTES + if length < 2 * MAX_COPIED_OUTPUT_BYTES { length } else { 128 };
         let staged = &mut self.staged.bytes;
-        // A second message shows that replies are gathering, so room is made for all at once.
-        staged.reserve(if staged.is_empty() {
+        // Some results show that more are gathering, so room is made for all at once.
+        staged.reserve(if staged.is_empty() || self.writing.is_empty() {
             copied
         } else {
             copied.max((FULL_BYTES + copied).saturating_sub(staged.len()))

@@ -12,6 +12,7 @@ use std::{
 use bytes::{Buf, Bytes};
 
 use crate::{
+    backend::cpu::copy_past_cache,
     error::{Error, Result, ensure, error},
     memory::Pool,
     metrics::{self, Side},
@@ -22,6 +23,9 @@ pub const PREFIX_BYTES: usize = 5;
 /// A slice of a frame keeps the transport's whole buffer alive, which may be half a megabyte that the
 /// budget knows nothing of. So only a message of about that size shares it.
 const MIN_SHARED_BYTES: usize = 384 << 10;
+
+/// A message this large has left the cache by the time that it is read, so it is written past it.
+const MIN_UNCACHED_BYTES: usize = 8 << 20;
 
 pub struct Messages<S> {
     source: S,
@@ -144,10 +148,11 @@ impl<S: Source> Messages<S> {
     }
 
     pub async fn read_into(&mut self, mut place: &mut [u8]) -> Result<()> {
+        let large = place.len() >= MIN_UNCACHED_BYTES;
         self.consume(place.len(), |piece| {
             let head;
             (head, place) = mem::take(&mut place).split_at_mut(piece.len());
-            head.copy_from_slice(piece);
+            if large { copy_past_cache(piece, head) } else { head.copy_from_slice(piece) }
         })
         .await
     }
