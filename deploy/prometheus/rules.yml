@@ -51,6 +51,15 @@ groups:
           summary: "{{ $labels.instance }} cannot be scraped."
           action: Read its log. If it was killed for memory, give it 1.5 times the budget, plus 128 MiB, plus the tables.
 
+      # Longer than a drain, and than the ten minutes that the startup probe allows for loading tables.
+      - alert: TensorspliceNotServing
+        expr: tensorsplice_serving < 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is running, but its health is NOT_SERVING."
+          action: If its log shows a GPU fault, restart it. If it has not logged that it is ready, it is still loading tables, so check their volume.
+
       - alert: TensorspliceRequestsFailing
         expr: job:tensorsplice_failures_per_request:ratio_rate5m > 0.01
         for: 5m

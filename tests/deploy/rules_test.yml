@@ -36,6 +36,28 @@ tests:
         exp_samples:
           - {labels: "{}", value: 1}
 
+  - name: a replica that stays out of service fires, and one that loads or drains does not
+    interval: 1m
+    input_series:
+      - {series: 'tensorsplice_serving{instance="a"}', values: 1x4 0x24 1x10}
+      # A ten-minute load, then a drain, a restart and another such load.
+      - {series: 'tensorsplice_serving{instance="b"}', values: 0x10 1x4 0 0x10 1x12}
+    alert_rule_test:
+      - {alertname: TensorspliceNotServing, eval_time: 19m}
+      - alertname: TensorspliceNotServing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: a is running, but its health is NOT_SERVING.
+              action: If its log shows a GPU fault, restart it. If it has not logged that it is ready, it is still loading tables, so check their volume.
+      - {alertname: TensorspliceNotServing, eval_time: 30m}
+    promql_expr_test:
+      - expr: count by (instance) (count_over_time(ALERTS{alertname="TensorspliceNotServing", alertstate="firing"}[40m]))
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{instance="a"}', value: 1}
+
   - name: refusals count as failures, and callers' mistakes do not
     interval: 1m
     input_series:
