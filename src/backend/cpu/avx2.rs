@@ -102,12 +102,12 @@ fn blocks(first: usize, end: usize, block: usize) -> impl Iterator<Item = usize>
 /// Needs `N` lanes and `2N` rows at least.
 #[inline(always)]
 unsafe fn by_squares<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
-    let tile_rows = grid.tile_rows();
+    let (tile_rows, rows_ahead) = (grid.tile_rows(), grid.rows_ahead());
     let stride = grid.wide_stride;
     for first_row in (0..grid.rows).step_by(tile_rows) {
         let end_row = grid.rows.min(first_row + tile_rows);
         for lane in blocks(0, grid.lane_count, N) {
-            grid.prefetch(lane..lane + N, end_row, tile_rows);
+            grid.prefetch(lane..lane + N, first_row + rows_ahead, tile_rows);
             let lanes: [*mut u8; N] = std::array::from_fn(|at| grid.in_lane(lane + at, 0));
             for row in blocks(first_row, end_row, 2 * N) {
                 let wide = grid.in_wide(lane, row);

@@ -11,9 +11,8 @@ use crate::plan::{BLANK, Fill};
 
 /// From here on the C library's copy repays its call.
 const LIBRARY_BYTES: usize = 2048;
-/// Shorter runs have too many partial cache lines to be written past the cache, unless they have none.
+/// Shorter runs have too many partial cache lines to be written past the cache.
 const MIN_STREAMING_BYTES: usize = 512;
-const MIN_WHOLE_LINE_BYTES: usize = 256;
 /// How far ahead of its copying a gather asks for rows, in cache lines.
 const PREFETCH_LINES: usize = 96;
 /// Rows of this size in all stay in the second-level cache from being asked for until they are copied.
@@ -50,9 +49,6 @@ pub struct Indexed<'a> {
 /// A way of visiting runs.
 pub trait Walk: Copy {
     unsafe fn each(self, bytes: usize, run: impl Run);
-
-    /// Its first destination and its stride, ORed, which shows the alignment of every run.
-    fn dst_bits(self) -> usize;
 }
 
 /// A way of copying one run, valid for some range of lengths.
@@ -61,10 +57,6 @@ pub trait Run: Copy {
 }
 
 impl Walk for Strided {
-    fn dst_bits(self) -> usize {
-        self.dst.addr() | self.dst_stride
-    }
-
     #[inline(always)]
     unsafe fn each(self, bytes: usize, run: impl Run) {
         for at in 0..self.count {
@@ -81,10 +73,6 @@ impl Walk for Strided {
 }
 
 impl Walk for Indexed<'_> {
-    fn dst_bits(self) -> usize {
-        self.dst.addr() | self.dst_stride
-    }
-
     #[inline(always)]
     unsafe fn each(self, bytes: usize, run: impl Run) {
         // The hardware takes over within a long row, once it has seen the start.
@@ -206,9 +194,7 @@ pub unsafe fn copy(mode: Mode, walk: impl Walk, bytes: usize) {
     unsafe {
         #[cfg(target_arch = "x86_64")]
         if mode.isa.has_avx2() {
-            let whole_lines =
-                || bytes >= MIN_WHOLE_LINE_BYTES && (bytes | walk.dst_bits()).is_multiple_of(64);
-            return match mode.streaming && (bytes >= MIN_STREAMING_BYTES || whole_lines()) {
+            return match mode.streaming && bytes >= MIN_STREAMING_BYTES {
                 true => super::avx2::stream(walk, bytes),
                 false => super::avx2::copy(walk, bytes),
             };

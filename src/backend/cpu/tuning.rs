@@ -39,8 +39,8 @@ fn schedule(pass: &Pass) -> Schedule {
     }
     let (moves, step_bytes) = (pass.moves(), pass.step_bytes());
     let mean_run = step_bytes / moves.len() as u64;
-    let for_lanes = LANE_BYTES.div_ceil(mean_run).min(MAX_TILE_BYTES / step_bytes);
-    let tile_steps = (TILE_BYTES / step_bytes).max(for_lanes).max(1).next_power_of_two();
+    let wanted = (TILE_BYTES / step_bytes).max(LANE_BYTES.div_ceil(mean_run)).next_power_of_two();
+    let tile_steps = wanted.min(1 << (MAX_TILE_BYTES / step_bytes).max(1).ilog2());
     let fills_vectors = |unit: &Unit| match unit {
         Unit::Weave(weave) => weave.moves.len() as u64 * moves[weave.moves.start].run_bytes >= 32,
         Unit::Single(_) => false,

@@ -14,7 +14,9 @@ use crate::plan::Direction;
 /// Repays setting up the copy of one lane.
 const MIN_TILE_ROWS: usize = 16;
 /// So few lanes the hardware prefetches by itself.
-const FOLLOWED_LANES: usize = 4;
+const FOLLOWED_LANES: usize = 8;
+/// How far ahead of their copying tiles are asked for, if they are smaller than this.
+const LOOKAHEAD_BYTES: usize = 3 << 10;
 
 /// Up to this many lanes of whole vectors, as between blocked layouts, are copied as plain columns.
 const MAX_COLUMNS: usize = 32;
@@ -49,8 +51,9 @@ pub struct Spaced {
 }
 
 /// The lines of one tensor: many short streams, done best in small tiles that are asked for ahead.
+/// Larger tiles ask for more lines at once than the processor can have on their way.
 impl Lanes for Spaced {
-    const TILE_BYTES: usize = 4 << 10;
+    const TILE_BYTES: usize = 1 << 10;
     const LANE_BYTES: usize = 64;
     const PREFETCHED: bool = true;
 
@@ -105,6 +108,12 @@ impl<L: Lanes> Grid<L> {
             .max(MIN_TILE_ROWS)
             .next_power_of_two()
     }
+
+    /// How many rows past the start of the tile at hand lies the one to ask for.
+    pub fn rows_ahead(&self) -> usize {
+        let tile_rows = self.tile_rows();
+        (LOOKAHEAD_BYTES / (tile_rows * self.lane_count * self.width)).max(1) * tile_rows
+    }
 }
 
 /// Moves every run of the grid, all of which must be valid on both sides.
@@ -131,11 +140,11 @@ pub unsafe fn transpose(mode: Mode, grid: Grid<impl Lanes>) {
         // SAFETY: the columns are the grid's lanes.
         return unsafe { columns::copy(mode.isa, shape, &all, grid.wide_stride, grid.rows) };
     }
-    let tile_rows = grid.tile_rows();
+    let (tile_rows, rows_ahead) = (grid.tile_rows(), grid.rows_ahead());
     for row in (0..grid.rows).step_by(tile_rows) {
         let count = tile_rows.min(grid.rows - row);
         for lane in 0..grid.lane_count {
-            grid.prefetch(lane..lane + 1, row + tile_rows, tile_rows);
+            grid.prefetch(lane..lane + 1, row + rows_ahead, tile_rows);
             let in_lane = (grid.in_lane(lane, row), grid.width);
             let in_wide = (grid.in_wide(lane, row), grid.wide_stride);
             let ((src, src_stride), (dst, dst_stride)) = grid.direction.orient(in_lane, in_wide);
