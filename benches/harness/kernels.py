@@ -68,6 +68,10 @@ def measure_kernels(setup: Setup, part: Part) -> None:
     race_peers("kernels", setup, part, read(setup.workloads or SUITES / "splice.json"))
 
 
+def measure_shapes(setup: Setup, part: Part) -> None:
+    race_peers("shapes", setup, part, read(SUITES / "shapes.json"))
+
+
 def measure_layouts(setup: Setup, part: Part) -> None:
     race_peers("layouts", setup, part, read(SUITES / "layouts.json"))
 

@@ -17,15 +17,14 @@ class Plan:
     draw: Callable[[Part, str], str | None] | None = None
 
 
+KERNEL_PEERS = ("numpy", "pytorch", "onnxruntime", "onednn")
+
 # A round of a kernel is already a median of many calls, so those parts have fewer.
 PARTS = {
     "kernels": Plan(
-        ("numpy", "pytorch", "onnxruntime", "onednn"),
-        3,
-        kernels.measure_kernels,
-        tables.kernels,
-        charts.kernels_chart,
+        KERNEL_PEERS, 3, kernels.measure_kernels, tables.kernels, charts.kernels_chart
     ),
+    "shapes": Plan(KERNEL_PEERS, 3, kernels.measure_shapes, tables.kernels),
     "layouts": Plan(("onednn",), 3, kernels.measure_layouts, tables.layouts),
     "gathers": Plan(("numpy",), 3, kernels.measure_gathers, tables.gathers),
     "scaling": Plan((), 3, kernels.measure_scaling, tables.scaling),

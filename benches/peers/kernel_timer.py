@@ -55,9 +55,12 @@ class SpliceTimer:
         for gap in GAPS_BYTES if len(workload["pieces"]) * workload["repeat"] > 1 else (0,):
             job = Job(workload, gap)
             for name, call in self.methods(job).items():
-                # Faults in the output, and spares more calls to a method that is far behind.
+                job.output.fill(0)
+                # One call first spares more to a method that is far behind.
                 first = median_seconds(call, job.whole.data.size, 1, 0)
-                if first < 10 * min(times.values(), default=first):
+                if not job.is_done():
+                    print(f"{workload['name']}: {name} is wrong, and is left out", file=sys.stderr)
+                elif first < 10 * min(times.values(), default=first):
                     times[gap, name] = median_seconds(call, job.whole.data.size, 3, 0.05)
         return min(times, key=times.__getitem__, default=None)
 

@@ -43,6 +43,8 @@ pub struct Bench {
 enum Suite {
     /// Concat and split.
     Splice,
+    /// Concat and split of narrow and odd columns, hundreds of inputs, and caches.
+    Shapes,
     /// Gathers, scatters, repeats and sequences.
     Rows,
     /// Every layout to every other.
@@ -51,21 +53,26 @@ enum Suite {
     Gpu,
 }
 
+impl Suite {
+    fn text(self) -> &'static str {
+        match self {
+            Self::Splice => include_str!("../../benches/workloads/splice.json"),
+            Self::Shapes => include_str!("../../benches/workloads/shapes.json"),
+            Self::Rows => include_str!("../../benches/workloads/rows.json"),
+            Self::Layouts => include_str!("../../benches/workloads/layouts.json"),
+            Self::Gpu => include_str!("../../benches/workloads/gpu.json"),
+        }
+    }
+}
+
 impl Bench {
     pub fn run(self) -> Result<()> {
-        let workloads = match (&self.workloads, self.suite) {
-            (Some(path), _) => {
+        let workloads = match &self.workloads {
+            Some(path) => {
                 let read = || bench::parse(&fs::read_to_string(path)?);
                 read().with_context(|| path.display().to_string())?
             }
-            (None, Suite::Splice) => {
-                bench::parse(include_str!("../../benches/workloads/splice.json"))?
-            }
-            (None, Suite::Rows) => bench::parse(include_str!("../../benches/workloads/rows.json"))?,
-            (None, Suite::Layouts) => {
-                bench::parse(include_str!("../../benches/workloads/layouts.json"))?
-            }
-            (None, Suite::Gpu) => bench::parse(include_str!("../../benches/workloads/gpu.json"))?,
+            None => bench::parse(self.suite.text())?,
         };
         let mut runner =
             bench::Runner::start(self.device.kind().unwrap_or(DeviceKind::Cpu), self.threads)?;
