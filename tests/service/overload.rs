@@ -12,7 +12,7 @@ use tonic::Code;
 
 use crate::{
     calls::*,
-    proto::{RunRequest, StreamRequest, Tensor, stream_request::Body},
+    proto::{RunRequest, Split, StreamRequest, Tensor, op::Kind, stream_request::Body},
     raw::*,
     server::{Server, eventually},
 };
@@ -139,6 +139,26 @@ async fn refusals_that_go_unread_stay_within_the_bound() {
     }
     server.reaches(r#"stalls_total{side="reader"}"#, |stalls| stalls >= 1500.0).await;
     assert_bound_held(&server).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_reader_that_trickles_is_timed_out_however_small_the_pieces_of_its_reply() {
+    let server = bounded(&["--stall-timeout", "1s"]);
+    let split = Kind::Split(Split { parts: 4096, ..Default::default() });
+    let pieces = request(split, vec![random(&[4096, 8192])]);
+    let results: Vec<Bytes> = (0..64).map(|id| on_stream(id, amplified(MIB / 2))).collect();
+    // Each reply is 32 MiB, so 128 KiB are due in a second, and the reader takes 50.
+    let calls =
+        [(RUN, framed(&pieces)), (STREAM, on_stream(1, pieces)), (STREAM, results.concat().into())];
+    for (stalls, (path, bytes)) in (1..).zip(calls) {
+        let (connection, driver) = Connection::undriven(&server, 1024).await;
+        tokio::spawn(driver);
+        let reader = tokio::spawn(connection.send(path, &bytes, true).await.trickle(1024));
+        server.reaches(r#"stalls_total{side="reader"}"#, |count| count >= f64::from(stalls)).await;
+        server.all_memory_returns().await;
+        assert!(!reader.is_finished(), "it was the reader that gave up");
+        reader.abort();
+    }
 }
 
 #[tokio::test]

@@ -97,6 +97,17 @@ impl RawCall {
         (bytes, Status::from_header_map(&body.trailers().await.unwrap().unwrap()).unwrap())
     }
 
+    /// Takes `bytes` of the reply every 20 ms, for a minute at most.
+    pub async fn trickle(self, bytes: usize) {
+        let mut body = self.reply.await.unwrap().into_body();
+        for _ in 0..3000 {
+            while let Some(Some(Ok(_))) = futures_util::FutureExt::now_or_never(body.data()) {}
+            let flow = body.flow_control();
+            let _ = flow.release_capacity(bytes.min(flow.used_capacity()));
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+        }
+    }
+
     pub async fn status(self) -> Status {
         self.finish().await.1
     }

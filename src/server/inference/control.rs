@@ -91,7 +91,7 @@ pub async fn control(
         }
         Control::UnregisterCudaRegion => Vec::new(),
     };
-    Ok(Reply::of([frames::framed(&reply)].into_iter()))
+    Ok(Reply::of([frames::framed(&reply)]))
 }
 
 fn decode<M: Message + Default>(message: Bytes) -> Result<M> {

@@ -1,11 +1,9 @@
 //! `ModelInfer` and `ModelStreamInfer`.
 
-use std::{iter, rc::Rc};
+use std::rc::Rc;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
-use http_body::Frame;
-use http_body_util::StreamBody;
+use futures_util::{TryStreamExt, stream};
 use prost::Message;
 use tokio::{
     sync::{mpsc, oneshot},
@@ -21,9 +19,8 @@ use crate::{
         layers::{Held, Intake},
         local::{Local, Patience, Prompt},
         record::Record,
-        transport::Reply,
+        transport::{Answers, Pieces, Reply},
         wire::{
-            encode::Outbox,
             fields::malformed,
             frames,
             inference::{ModelInferRequest, ModelStreamInferResponse},
@@ -93,27 +90,17 @@ impl Started {
         let answer = answer.await;
         record.finish(answer.as_ref().err());
         match answer {
-            Ok(outbox) => Ok(Pieces(outbox, None)),
+            Ok(outbox) => Ok(outbox.into_pieces().collect()),
             Err(error) if streamed => {
                 let error_message = format!("{}: {error}", error.reason().name());
                 let failure = ModelStreamInferResponse {
                     error_message,
                     infer_response: Some(asked.head(true)),
                 };
-                Ok(Pieces(Outbox::default(), Some(frames::framed(&failure.encode_to_vec()))))
+                Ok(Pieces::from_iter([frames::framed(&failure.encode_to_vec())]))
             }
             Err(error) => Err(error),
         }
-    }
-}
-
-struct Pieces(Outbox, Option<Bytes>);
-
-impl Iterator for Pieces {
-    type Item = Bytes;
-
-    fn next(&mut self) -> Option<Bytes> {
-        self.0.next_piece().or_else(|| self.1.take())
     }
 }
 
@@ -156,15 +143,7 @@ pub fn stream_infer(
             None => Some((Err(reader.await.unwrap_or_else(|_| Err(engine::lost())).err()?), None)),
         }
     });
-    let frames = answers.flat_map(|answer| {
-        let (pieces, failure) = match answer {
-            Ok(pieces) => (Some(pieces), None),
-            Err(error) => (None, Some(Err(error.into()))),
-        };
-        let data = pieces.into_iter().flatten().map(|piece| Ok(Frame::data(piece)));
-        stream::iter(iter::chain(data, failure))
-    });
-    Reply::new(StreamBody::new(frames))
+    Reply::new(Answers::new(Pieces::new(), Box::pin(answers.map_err(Into::into))))
 }
 
 struct Reader {

@@ -22,7 +22,7 @@ use crate::{
 
 pub async fn describe(local: Rc<Local>, intake: Intake) -> Result<Reply> {
     proto::DescribeRequest::decode(intake.only_control().await?).map_err(malformed)?;
-    Ok(Reply::of([frames::framed(&description(&local).encode_to_vec())].into_iter()))
+    Ok(Reply::of([frames::framed(&description(&local).encode_to_vec())]))
 }
 
 fn description(local: &Local) -> proto::DescribeResponse {

@@ -110,6 +110,9 @@ struct Download {
 pub struct Replies {
     in_flight: Rc<InFlight>,
     outcomes: mpsc::UnboundedReceiver<Outcome>,
+    /// Outcomes that have left the channel, so that their bytes can be counted.
+    unwritten: VecDeque<Outcome>,
+    unwritten_bytes: u64,
     downloads: VecDeque<Download>,
     outbox: Outbox,
     /// `None` once the trailers have gone.
@@ -127,6 +130,8 @@ impl Replies {
         Self {
             in_flight,
             outcomes,
+            unwritten: VecDeque::new(),
+            unwritten_bytes: 0,
             downloads: VecDeque::new(),
             outbox: Outbox::default(),
             reader: Some(AbortOnDropHandle::new(reader)),
@@ -142,7 +147,18 @@ impl Replies {
         ids.remove(&id);
     }
 
+    /// Whether the channel has closed.
+    fn take_outcomes(&mut self, cx: &mut Context<'_>) -> bool {
+        while let Poll::Ready(outcome) = self.outcomes.poll_recv(cx) {
+            let Some(outcome) = outcome else { return true };
+            self.unwritten_bytes += held_bytes(&outcome);
+            self.unwritten.push_back(outcome);
+        }
+        false
+    }
+
     fn write_outcome(&mut self, outcome: Outcome) {
+        self.unwritten_bytes -= held_bytes(&outcome);
         let (id, outcome, refused) = *outcome;
         if refused {
             self.in_flight.refused.update(|count| count - 1);
@@ -179,6 +195,10 @@ impl Replies {
     }
 }
 
+fn held_bytes(outcome: &Outcome) -> u64 {
+    outcome.1.as_ref().map_or(0, |response| response.memory.len() as u64)
+}
+
 /// The positions of the outputs that are left when each in turn takes what room it can.
 fn too_large_for_result(response: &Response) -> Vec<usize> {
     let mut room = MAX_CHUNK_BYTES;
@@ -190,16 +210,12 @@ impl Body for Replies {
     type Data = Bytes;
     type Error = Status;
 
-    /// The chunks still to come, by which a slow reader is paced.
+    /// The results that are done but not sent, by which a slow reader is paced.
     fn size_hint(&self) -> SizeHint {
+        let downloads = self.downloads.iter().flat_map(|download| &download.outputs);
+        let chunk_bytes: u64 = downloads.map(|(_, rest)| rest.len() as u64).sum();
         let mut hint = SizeHint::new();
-        hint.set_lower(
-            self.downloads
-                .iter()
-                .flat_map(|download| &download.outputs)
-                .map(|(_, rest)| rest.len() as u64)
-                .sum(),
-        );
+        hint.set_lower(self.unwritten_bytes + chunk_bytes + self.outbox.ready_bytes());
         hint
     }
 
@@ -207,16 +223,12 @@ impl Body for Replies {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        let mut all_answered = false;
+        let all_answered = self.take_outcomes(cx);
         if !self.outbox.is_full() {
-            while !self.outbox.is_full() {
-                match self.outcomes.poll_recv(cx) {
-                    Poll::Ready(Some(outcome)) => self.write_outcome(outcome),
-                    waiting => {
-                        all_answered = waiting.is_ready();
-                        break;
-                    }
-                }
+            while !self.outbox.is_full()
+                && let Some(outcome) = self.unwritten.pop_front()
+            {
+                self.write_outcome(outcome);
             }
             // One chunk a round, whatever else there is, so that neither kind starves the other.
             self.write_chunk();

@@ -1,6 +1,6 @@
 //! `Run`: one message in, one out. It never waits for memory: a full budget gives `UNAVAILABLE`.
 
-use std::{iter, rc::Rc};
+use std::rc::Rc;
 
 use bytes::Bytes;
 use prost::Message;
@@ -22,9 +22,7 @@ pub async fn run(local: Rc<Local>, intake: Intake, deadline: Option<Instant>) ->
     let mut record = Record::start(deadline);
     let outcome = respond(&local, intake, &mut record).await;
     record.finish(outcome.as_ref().err());
-    Ok(outcome.map_or_else(Reply::failure, |mut outbox| {
-        Reply::of(iter::from_fn(move || outbox.next_piece()))
-    }))
+    Ok(outcome.map_or_else(Reply::failure, |outbox| Reply::of(outbox.into_pieces())))
 }
 
 async fn respond(local: &Local, mut intake: Intake, record: &mut Record) -> Result<Outbox> {

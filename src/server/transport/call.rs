@@ -16,7 +16,6 @@ use futures_util::stream;
 use h2::{Reason, SendStream, server::SendResponse};
 use http::{HeaderMap, HeaderValue, Response, header::CONTENT_TYPE};
 use http_body::{Body, Frame};
-use http_body_util::StreamBody;
 use smallvec::SmallVec;
 use tokio::{
     sync::OwnedSemaphorePermit,
@@ -24,7 +23,7 @@ use tokio::{
 };
 use tonic::Status;
 
-use super::{Link, Pace, link::Queued};
+use super::{Answers, Link, Pace, link::Queued};
 use crate::{
     error::{Error, error},
     metrics::{self, Side},
@@ -50,8 +49,8 @@ impl Reply {
     }
 
     /// A reply whose bytes are all at hand.
-    pub fn of(pieces: impl Iterator<Item = Bytes> + 'static) -> Self {
-        Self::new(StreamBody::new(stream::iter(pieces.map(|piece| Ok(Frame::data(piece))))))
+    pub fn of(pieces: impl IntoIterator<Item = Bytes>) -> Self {
+        Self::new(Answers::new(pieces.into_iter().collect(), stream::empty()))
     }
 
     pub fn failure(status: impl Into<Status>) -> Self {
@@ -165,8 +164,7 @@ impl Pump<'_> {
                 return Ok(status_headers(Some(deadline_passed().into())));
             }
             self.stream.reserve_capacity(data.len());
-            let later_bytes = body.size_hint().lower();
-            if let Err(stalled) = poll_fn(|cx| self.poll_send(cx, &mut data, later_bytes)).await? {
+            if let Err(stalled) = poll_fn(|cx| self.poll_send(cx, &mut data, &body)).await? {
                 return Ok(status_headers(Some(stalled.into())));
             }
         }
@@ -176,7 +174,7 @@ impl Pump<'_> {
         &mut self,
         cx: &mut Context<'_>,
         data: &mut Bytes,
-        later_bytes: u64,
+        rest: &ReplyBody,
     ) -> Poll<Result<Result<(), Error>, h2::Error>> {
         while !data.is_empty() {
             let room = self.stream.capacity().min(data.len());
@@ -186,7 +184,8 @@ impl Pump<'_> {
             } else if let Poll::Ready(change) = self.stream.poll_capacity(cx) {
                 change.ok_or(Reason::CANCEL)??;
             } else {
-                let timeout = ready!(self.pace.poll_stalled(cx, data.len() as u64 + later_bytes));
+                let owed_bytes = data.len() as u64 + rest.size_hint().lower();
+                let timeout = ready!(self.pace.poll_stalled(cx, owed_bytes));
                 metrics::record_stall(Side::Reader);
                 return Poll::Ready(Ok(Err(error!(
                     Stalled,

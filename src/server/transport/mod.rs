@@ -1,5 +1,6 @@
 //! Sockets, TLS and HTTP/2, below any service.
 
+mod answers;
 mod authority;
 mod call;
 mod coalesce;
@@ -11,6 +12,7 @@ mod pace;
 pub mod tls;
 mod windows;
 
+pub use answers::{Answers, Pieces};
 pub use call::{Reply, deadline_passed, trailers};
 pub use coalesce::Coalesced;
 pub use connection::{Accepted, Io, Settings, serve_connection};

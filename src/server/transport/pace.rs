@@ -8,8 +8,8 @@ use std::{
 
 use tokio::time::{Instant, Sleep, sleep_until};
 
-/// Within each timeout a peer must move this fraction of what it owes. If any byte would do, a
-/// byte now and then could hold a large reservation for ever.
+/// Within each timeout a peer must move this fraction of the most that it has owed. If any byte would
+/// do, a byte now and then could hold a large reservation for ever.
 const SHARE: u64 = 256;
 
 /// A clock that runs while the server waits for a peer. It costs nothing until then.
@@ -18,11 +18,13 @@ pub struct Pace {
     timer: Option<Pin<Box<Sleep>>>,
     /// The bytes that will stop the clock; zero while it is stopped.
     due_bytes: u64,
+    /// Since the peer last owed nothing.
+    most_owed_bytes: u64,
 }
 
 impl Pace {
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, timer: None, due_bytes: 0 }
+        Self { timeout, timer: None, due_bytes: 0, most_owed_bytes: 0 }
     }
 
     pub fn moved(&mut self, bytes: u64) {
@@ -31,7 +33,7 @@ impl Pace {
 
     /// For when the peer owes nothing, or the server is the one that keeps it waiting.
     pub fn stop(&mut self) {
-        self.due_bytes = 0;
+        (self.due_bytes, self.most_owed_bytes) = (0, 0);
     }
 
     /// Starts the clock if it is stopped. Gives the timeout once the peer has stalled.
@@ -39,7 +41,8 @@ impl Pace {
         let end = || Instant::now() + self.timeout;
         let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(end())));
         if self.due_bytes == 0 {
-            self.due_bytes = (owed_bytes / SHARE).max(1);
+            self.most_owed_bytes = self.most_owed_bytes.max(owed_bytes);
+            self.due_bytes = (self.most_owed_bytes / SHARE).min(owed_bytes).max(1);
             timer.as_mut().reset(end());
         }
         timer.as_mut().poll(cx).map(|()| self.timeout)
@@ -70,5 +73,16 @@ mod tests {
         assert_eq!(seconds_allowed(0).await, 10);
         assert_eq!(seconds_allowed(99).await, 10);
         assert_eq!(seconds_allowed(100).await, 60);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn what_is_due_does_not_shrink_with_what_is_left() {
+        let (mut pace, mut due) = (Pace::new(Duration::from_secs(1)), Vec::new());
+        for owed_bytes in [256_000, 2560, 10] {
+            let _ = pace.poll_stalled(&mut Context::from_waker(Waker::noop()), owed_bytes);
+            due.push(pace.due_bytes);
+            pace.moved(pace.due_bytes);
+        }
+        assert_eq!(due, [1000, 1000, 10]);
     }
 }

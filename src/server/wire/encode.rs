@@ -377,6 +377,15 @@ impl Outbox {
         self.ready.pop_front()
     }
 
+    pub fn into_pieces(mut self) -> impl Iterator<Item = Bytes> {
+        std::iter::from_fn(move || self.next_piece())
+    }
+
+    /// The bytes that are referred to, which are all but a frame's worth.
+    pub fn ready_bytes(&self) -> u64 {
+        self.ready.iter().map(|piece| piece.len() as u64).sum()
+    }
+
     fn message(&mut self, message: &impl Fields, memory: Bytes) -> usize {
         let length = message.length();
         self.writing = memory;
