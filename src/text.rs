@@ -1,12 +1,15 @@
-//! Reads the small text files that people write, however their editor saved them.
+//! Reads what people write: times, and small text files however their editor saved them.
 
 use std::{
     fs::File,
     io::{self, Read},
     path::Path,
+    time::Duration,
 };
 
 const MAX_BYTES: u64 = 16 << 20;
+/// Short enough that adding it to the clock cannot overflow.
+const MAX_TIME: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
 /// The text, from UTF-8 or from what a byte order mark names.
 pub fn read(path: &Path) -> io::Result<String> {
@@ -19,4 +22,17 @@ pub fn read(path: &Path) -> io::Result<String> {
         (text, _, false) => Ok(text.into_owned()),
         _ => Err(io::Error::other("it is not UTF-8 or UTF-16 text; save it as UTF-8")),
     }
+}
+
+/// A time such as `20s` or `1m 30s`.
+pub fn time(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        Ok(time) if time <= MAX_TIME => Ok(time),
+        Ok(_) => Err("expected ten years at most".to_owned()),
+        Err(_) => Err("expected a time such as 20s".to_owned()),
+    }
+}
+
+pub fn positive_time(text: &str) -> Result<Duration, String> {
+    Some(time(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "expected more than 0".into())
 }

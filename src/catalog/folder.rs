@@ -188,3 +188,41 @@ impl<L: Loader> Folder<L> {
         items
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Reads a file's text, and the first time rewrites the file behind its own back.
+    struct Overtaken(bool);
+
+    impl Loader for Overtaken {
+        type Item = String;
+
+        fn main_file(&self, path: &Path) -> Option<PathBuf> {
+            Some(path.to_owned())
+        }
+
+        fn load(&mut self, path: &Path) -> Result<Vec<(String, String)>> {
+            let text = fs::read_to_string(path)?;
+            if !std::mem::replace(&mut self.0, true) {
+                fs::write(path, "newer")?;
+            }
+            Ok(vec![("only".to_owned(), text)])
+        }
+    }
+
+    #[test]
+    fn a_file_that_changes_during_its_first_reading_is_neither_served_nor_counted_as_tried() {
+        let path = tempfile::tempdir().unwrap();
+        fs::write(path.path().join("file"), "old").unwrap();
+        let (mut folder, mut served) =
+            (Folder::new("table", path.path(), Overtaken(false)), vec![]);
+        let mut poll = || {
+            folder.poll(|items| served.extend(items.into_values()));
+            folder.all_tried()
+        };
+        assert_eq!([poll(), poll(), poll()], [false, false, true]);
+        assert_eq!(served, ["newer"]);
+    }
+}

@@ -1,6 +1,6 @@
 //! Kinds of value that several commands' flags take.
 
-use std::{num::NonZero, path::PathBuf, thread, time::Duration};
+use std::{num::NonZero, path::PathBuf, thread};
 
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
@@ -8,8 +8,6 @@ use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
 use crate::{catalog::Folders, engine::DeviceKind, memory::system};
 
 const MAX_THREADS: u64 = 1024;
-/// Short enough that adding it to the clock cannot overflow.
-const MAX_TIME: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Device {
@@ -61,19 +59,6 @@ pub fn size(text: &str) -> Result<u64, String> {
         Ok(_) => Err("expected a size from 1 byte to 64TiB".to_owned()),
         Err(_) => Err("expected a size such as 64MiB".to_owned()),
     }
-}
-
-/// A time such as `20s` or `1m 30s`.
-pub fn time(text: &str) -> Result<Duration, String> {
-    match humantime::parse_duration(text) {
-        Ok(time) if time <= MAX_TIME => Ok(time),
-        Ok(_) => Err("expected ten years at most".to_owned()),
-        Err(_) => Err("expected a time such as 20s".to_owned()),
-    }
-}
-
-pub fn positive_time(text: &str) -> Result<Duration, String> {
-    Some(time(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "expected more than 0".into())
 }
 
 pub fn thread_count() -> RangedU64ValueParser<usize> {

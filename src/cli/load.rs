@@ -4,55 +4,18 @@ use std::{
     fs,
     io::{Write, stdout},
     path::PathBuf,
-    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 
-use super::{flags, remote::Remote};
+use super::remote::Remote;
 use crate::load::{self, Options, Report, Scenario};
 
 #[derive(Args)]
 pub struct Load {
-    #[arg(long, value_enum, default_value = "small")]
-    scenario: Scenario,
-
-    /// Send on one Stream for each connection, not by Run.
-    #[arg(long)]
-    stream: bool,
-
-    /// Requests in flight, on all connections together.
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65_536), default_value_t = 1)]
-    concurrency: u32,
-
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=4096), default_value_t = 1)]
-    connections: u32,
-
-    /// Start this many requests a second, and count latency from when each was due. Without it, each
-    /// reply starts the next request.
-    #[arg(long, value_name = "PER_SECOND", value_parser = rate)]
-    rate: Option<f64>,
-
-    /// Stop after this many requests.
-    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..), default_value_t = 100_000_000)]
-    count: u64,
-
-    /// Start no request after this long.
-    #[arg(long, value_name = "TIME", value_parser = flags::positive_time, default_value = "10s")]
-    duration: Duration,
-
-    /// Have outputs written to shared memory.
-    #[arg(long)]
-    shared_memory: bool,
-
-    /// The server's folder of tables, to check the ranking job's gathered columns against.
-    #[arg(long, value_name = "DIR")]
-    tables: Option<PathBuf>,
-
-    /// Compare the bytes of only every Nth reply. Comparing empties caches that the server shares.
-    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..), default_value_t = 1)]
-    check_every: u64,
+    #[command(flatten)]
+    options: Options,
 
     /// Print one JSON object.
     #[arg(long)]
@@ -62,42 +25,10 @@ pub struct Load {
     remote: Remote,
 }
 
-fn rate(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|rate| (0.01..=1e8).contains(rate))
-        .ok_or("expected a number from 0.01 to 100000000")
-}
-
 impl Load {
     pub fn run(self) -> Result<()> {
-        let Self {
-            scenario,
-            stream,
-            concurrency,
-            connections,
-            rate,
-            count,
-            duration,
-            shared_memory,
-            tables,
-            check_every,
-            ..
-        } = self;
-        let connections = connections.min(concurrency);
-        let options = Options {
-            scenario,
-            stream,
-            concurrency,
-            connections,
-            rate,
-            count,
-            duration,
-            shared_memory,
-            tables,
-            check_every,
-        };
-        let report = self.remote.with(None, async |target| load::run(target, &options).await)?;
+        let report =
+            self.remote.with(None, async |target| load::run(target, &self.options).await)?;
         let text = if self.json { serde_json::to_string(&report)? } else { as_text(&report) };
         writeln!(stdout(), "{text}")?;
         let first = report.first_error.unwrap_or_default();

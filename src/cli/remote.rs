@@ -13,11 +13,11 @@ use tonic_health::pb::{
     HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus,
 };
 
-use super::flags;
 use crate::{
     client::{Connection, DESCRIBE, HEALTH, Target},
     server::{Address, proto},
     tensor::Dtype,
+    text,
 };
 
 const DEFAULT_SERVER: &str = "127.0.0.1:50051";
@@ -51,7 +51,7 @@ pub struct Remote {
     token_file: Option<PathBuf>,
 
     /// Give up after this long [default: 5s for health and describe, else none]
-    #[arg(long, value_name = "TIME", value_parser = flags::positive_time)]
+    #[arg(long, value_name = "TIME", value_parser = text::positive_time)]
     timeout: Option<Duration>,
 }
 

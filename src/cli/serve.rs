@@ -20,6 +20,7 @@ use crate::{
     engine,
     memory::system,
     server::{self, Address, TlsFiles},
+    text,
 };
 
 const DEFAULT_BUDGET_BYTES: u64 = 1 << 30;
@@ -36,7 +37,7 @@ pub struct Serve {
     )]
     listen: Vec<Address>,
 
-    /// Where to serve /metrics.
+    /// Where to serve /metrics and /healthz.
     #[arg(
         long,
         env = "TENSORSPLICE_METRICS_LISTEN",
@@ -54,7 +55,7 @@ pub struct Serve {
     #[arg(long, env = "TENSORSPLICE_WORKERS", value_name = "N", value_parser = flags::thread_count())]
     workers: Option<usize>,
 
-    /// The memory for requests and results in flight [default: 1GiB, or half of a smaller container's limit]
+    /// The memory for requests and results in flight [default: 1GiB, or half of the container's limit if that is less]
     #[arg(long, env = "TENSORSPLICE_MEMORY_BUDGET", value_name = "SIZE", value_parser = flags::size)]
     memory_budget: Option<u64>,
 
@@ -79,11 +80,11 @@ pub struct Serve {
     max_calls: u32,
 
     /// How long a caller may stall in a handshake, in sending a request or in reading a reply.
-    #[arg(long, env = "TENSORSPLICE_STALL_TIMEOUT", value_name = "TIME", value_parser = flags::positive_time, default_value = "15s")]
+    #[arg(long, env = "TENSORSPLICE_STALL_TIMEOUT", value_name = "TIME", value_parser = text::positive_time, default_value = "15s")]
     stall_timeout: Duration,
 
     /// How long calls in flight get to finish after SIGTERM or SIGINT.
-    #[arg(long, env = "TENSORSPLICE_DRAIN_TIMEOUT", value_name = "TIME", value_parser = flags::time, default_value = "20s")]
+    #[arg(long, env = "TENSORSPLICE_DRAIN_TIMEOUT", value_name = "TIME", value_parser = text::time, default_value = "20s")]
     drain_timeout: Duration,
 
     #[command(flatten)]

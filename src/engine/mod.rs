@@ -156,13 +156,11 @@ impl Engine {
     }
 
     fn route(&self, request: &Request) -> Result<DeviceKind> {
+        // A table that is not there would cross the bus whole.
         let lives_on_gpu = || {
-            {
-                // A table that is not there would cross the bus whole.
-                let mut tables =
-                    request.inputs.iter().filter_map(|input| input.table.as_ref()).peekable();
-                tables.peek().is_some() && tables.all(|table| table.on_gpu)
-            }
+            let mut tables =
+                request.inputs.iter().filter_map(|input| input.table.as_ref()).peekable();
+            tables.peek().is_some() && tables.all(|table| table.on_gpu)
         };
         let device = (self.only.filter(|&only| only == DeviceKind::Cuda).or(request.device))
             .unwrap_or_else(|| if lives_on_gpu() { DeviceKind::Cuda } else { DeviceKind::Cpu });

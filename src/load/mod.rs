@@ -1,12 +1,12 @@
 //! A load generator that checks every reply, on one thread. It is bounded in count and in time.
 
+mod options;
 mod region;
 mod scenario;
 mod stream;
 
 use std::{
     cell::{Cell, RefCell},
-    path::PathBuf,
     rc::Rc,
     sync::Arc,
     thread,
@@ -16,6 +16,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use hdrhistogram::Histogram;
+pub use options::Options;
 use prost::Message;
 pub use scenario::Scenario;
 use serde::Serialize;
@@ -35,19 +36,6 @@ use crate::{
 const GRACE: Duration = Duration::from_secs(60);
 /// A caller that has failed this often in a row is failing at once, and gives up.
 const MAX_FAILURES: u32 = 1000;
-
-pub struct Options {
-    pub scenario: Scenario,
-    pub stream: bool,
-    pub concurrency: u32,
-    pub connections: u32,
-    pub rate: Option<f64>,
-    pub count: u64,
-    pub duration: Duration,
-    pub shared_memory: bool,
-    pub tables: Option<PathBuf>,
-    pub check_every: u64,
-}
 
 #[derive(Serialize)]
 pub struct Report {
@@ -130,7 +118,7 @@ pub async fn run(target: &Target, options: &Options) -> Result<Report> {
         (0..scenario.variants().unwrap_or(1)).map(case).collect::<Result<_>>()?;
     let output_bytes = prepared[0].1.output_bytes();
     let mut channels = Vec::new();
-    for at in 0..options.connections {
+    for at in 0..options.connections.min(options.concurrency) {
         let connection = if at == 0 { first.clone() } else { target.connect().await? };
         channels.push(match options.stream {
             true => Channel::Stream(stream::Shared::open(&connection).await?),

@@ -304,6 +304,11 @@ async fn a_recipes_caller_sends_a_name_and_data_only() {
             "SHAPE_MISMATCH",
             "and n is 2 elsewhere",
         ),
+        (
+            Some(Tensor { layout: Layout::Nhwc.into(), ..cross.clone() }),
+            "BAD_TENSOR",
+            "but the recipe declares",
+        ),
         (Some(Tensor { dtype: Dtype::Int8.into(), ..cross }), "DTYPE_MISMATCH", "declares uint8"),
     ] {
         let ids = Tensor { shape: vec![2], ..ids.clone() };
@@ -328,6 +333,18 @@ async fn a_recipes_caller_sends_a_name_and_data_only() {
             == ["renamed"]
     })
     .await;
+}
+
+#[test]
+fn check_tries_the_steps_that_a_callers_counts_size() {
+    let counted = VERSION_1.replace("values = [\"n\"]", "dtype = \"int64\"\nshape = [1]");
+    for sound in [counted.clone(), counted.replace("\"n\"", "500")] {
+        let folder = with_recipe(&sound);
+        let output = binary().arg("check").args(folder.flags()).output();
+        assert!(output.as_ref().unwrap().status.success(), "{output:?}");
+    }
+    let folder = with_recipe(&counted.replace("axis = -1", "axis = 2"));
+    assert!(failure(binary().arg("check").args(folder.flags())).contains("step 2"));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use tonic_types::StatusExt;
 
 use crate::{
     calls::*,
-    catalog::{Folder, gather, npy},
+    catalog::{Folder, gather, npy, table},
     conformance, lifecycle,
     proto::{Device, Missing, RunRequest},
     server::{FREE_PORTS, Server, binary, eventually, failure},
@@ -119,7 +119,7 @@ fn the_self_test_passes_on_both_devices() {
 
 #[test]
 fn the_self_test_fails_on_a_device_that_computes_nothing() {
-    let said = failure(on_stand_in().env("STAND_IN_FAIL", "cuLaunchKernel:3:0").args([
+    let said = failure(on_stand_in().env("STAND_IN_IDLE_AFTER", "2").args([
         "selftest",
         "--device",
         "cuda",
@@ -316,7 +316,7 @@ async fn a_table_on_the_gpu_draws_its_requests_there_and_is_not_uploaded_again()
     let flags = [&folder.flags()[..], &["--gpu-tables", "near", "--allow-shared-memory"]].concat();
     let watched = Watched::start(None, &flags);
     watched.server.ready().await;
-    let mut client = watched.server.client().await;
+    let mut client = watched.server.client().await.max_decoding_message_size(usize::MAX);
     let expected = [&data(&rows)[9_999_900..], &[0; 100], &data(&rows)[..100]].concat();
     // A table of 10 MB crosses in two pieces.
     for (name, asked, device, uploads) in [
@@ -336,6 +336,8 @@ async fn a_table_on_the_gpu_draws_its_requests_there_and_is_not_uploaded_again()
         );
         assert_eq!(watched.calls("cuMemcpyHtoDAsync_v2") - before, uploads);
     }
+    let mixed = client.run(concat(0, vec![table("near"), table("far")])).await;
+    assert_eq!(mixed.unwrap().into_inner().stats.unwrap().device(), Device::Cpu);
     let (object, frees) = (Object::new(1000), watched.calls("cuMemFree_v2"));
     object.register(&client, "out", 0, 1000).await.unwrap();
     folder.put("near.npy", npy("|u1", &[1, 3], &[4, 5, 6]));

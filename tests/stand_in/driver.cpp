@@ -8,6 +8,7 @@
 //   STAND_IN_LOG=FILE      append a line for each counted call: its name
 //   STAND_IN_FAIL=NAME:N:CODE   the Nth call of NAME does nothing and returns CODE; any error but
 //                          2 (out of memory) poisons the driver, so every later call returns it too
+//   STAND_IN_IDLE_AFTER=N  every launch after the Nth does nothing, and succeeds
 //   STAND_IN_GATE=FILE     while FILE exists, a wait for a launch blocks
 
 #include <fcntl.h>
@@ -106,6 +107,8 @@ std::optional<Status> enter(const char* name, bool needs_context) {
         if (code != OUT_OF_MEMORY) poison = code;
         return code;
     }
+    const char* idle = getenv("STAND_IN_IDLE_AFTER");
+    if (idle && strcmp(name, "cuLaunchKernel") == 0 && counts[name] > atoi(idle)) return OK;
     if (poison != OK) return poison.load();
     if (needs_context && !current_context) return INVALID_CONTEXT;
     return std::nullopt;
