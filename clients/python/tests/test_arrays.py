@@ -91,7 +91,22 @@ def test_layouts_are_shaped_as_they_lie(client):
 
 @pytest.mark.parametrize(
     ("dtype", "value"),
-    [(">i4", -1), ("f2", -np.inf), ("f4", -0.0), (ml_dtypes.bfloat16, 0.1), ("u8", 2**64 - 1)],
+    [
+        (">i4", -1),
+        ("u8", 2**64 - 1),
+        ("f2", -np.inf),
+        ("f2", 65519),
+        ("f2", 1e-30),
+        ("f4", -0.0),
+        ("f4", np.nan),
+        ("f4", 2**70),
+        ("c8", 1 - 2j),
+        (ml_dtypes.bfloat16, 0.1),
+        (ml_dtypes.bfloat16, ml_dtypes.bfloat16(3)),
+        (ml_dtypes.float8_e4m3fn, -448),
+        (ml_dtypes.float8_e4m3fn, np.nan),
+        (ml_dtypes.float8_e5m2, -np.inf),
+    ],
 )
 def test_a_pad_value_takes_the_inputs_dtype(client, dtype, value):
     padded, _ = client.sequence_pad(ts.Ragged(np.ones(0, dtype), lengths=[0]), 1, pad_value=value)
@@ -102,6 +117,37 @@ def test_a_pad_value_takes_the_inputs_dtype(client, dtype, value):
 def test_a_pad_value_that_the_dtype_cannot_hold_is_refused(value):
     with pytest.raises(ValueError, match="is not a value of uint8"):
         ts.ops.sequence_pad(ts.Ragged(np.uint8([1]), lengths=[1]), pad_value=value)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        ("float16", -1e9),
+        ("float16", 65520),
+        ("bfloat16", 1e39),
+        ("float32", 1e39),
+        ("float32", 1j),
+        ("float64", 10**400),
+        ("complex64", complex(np.inf, 1e39)),
+        ("float8_e4m3fn", -np.inf),
+        ("float8_e4m3fn", 500),
+        ("float8_e5m2", 1e6),
+        ("int64", 2**63),
+        ("uint64", 2**64),
+        ("int32", 1 + 1j),
+        ("bool", 2),
+    ],
+    ids=lambda each: str(each)[:16],
+)
+def test_a_pad_value_never_overflows_or_loses_a_part(dtype, value):
+    with pytest.raises(ValueError, match=f"pad_value .* is not a value of {dtype}"):
+        ts.ops.sequence_pad(ts.Ragged(np.ones(1, dtype), lengths=[1]), pad_value=value)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int32", "float32", "bfloat16", "complex64"])
+def test_none_is_no_pad_value(dtype):
+    with pytest.raises(TypeError, match="pad_value must be a number or its bytes, but is None"):
+        ts.ops.sequence_pad(ts.Ragged(np.ones(1, dtype), lengths=[1]), pad_value=None)
 
 
 def test_the_package_imports_no_framework():

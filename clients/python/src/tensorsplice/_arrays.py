@@ -1,5 +1,6 @@
 """Turns what callers hold into NumPy arrays, and those into the wire's bytes."""
 
+import math
 import sys
 from typing import Any, TypeAlias
 
@@ -87,11 +88,34 @@ def bytes_of(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def element_bytes(value: Any, dtype: Dtype) -> bytes:
-    """One element. A float is rounded to the dtype, but an integer dtype must hold it exactly."""
-    given = np.asarray(value)
-    with np.errstate(invalid="ignore"):
-        element = given.astype(wire_dtype(dtype))
-    if given.ndim or (dtype.kind in "biu" and element.item() != given.item()):
-        raise ValueError(f"{value!r} is not a value of {dtype.name}")
+def pad_bytes(value: Any, dtype: Dtype) -> bytes:
+    """One element. A number may be rounded to a float's precision, but not otherwise changed."""
+    given, wire = np.asarray(value), wire_dtype(dtype)
+    try:
+        element = None if given.ndim else _element(given, wire)
+    except TypeError:
+        raise TypeError(f"pad_value must be a number or its bytes, but is {value!r}") from None
+    except (OverflowError, ValueError):
+        element = None
+    if element is None:
+        raise ValueError(f"pad_value {value!r} is not a value of {dtype.name}")
     return element.tobytes()
+
+
+def _element(given: Array, dtype: Dtype) -> Array | None:
+    wanted = complex(given.item())
+    if given.dtype.kind == "c" and dtype.kind != "c":
+        if wanted.imag:
+            return None
+        given = given.real
+    with np.errstate(all="ignore"):
+        element = given.astype(dtype)
+    if dtype.kind in "biu":
+        return element if element.item() == given.item() else None
+    held = complex(element.item())
+    kept = _is_rounding(wanted.real, held.real) and _is_rounding(wanted.imag, held.imag)
+    return element if kept else None
+
+
+def _is_rounding(wanted: float, held: float) -> bool:
+    return (math.isinf(wanted), math.isnan(wanted)) == (math.isinf(held), math.isnan(held))

@@ -10,7 +10,7 @@ from operator import index as _integer
 from typing import Any, Literal, SupportsIndex, Unpack
 
 from . import _schema
-from ._arrays import Array, element_bytes
+from ._arrays import Array, pad_bytes
 from ._call import Call, Device, Options, Output, Step, Work, as_input, as_operand, dtype_of, link
 from ._reports import Stats
 from ._tensors import Layout, Ragged, Result, Table, lod_field, make_lod, unwrap
@@ -144,7 +144,7 @@ def sequence_pad(
     elif not isinstance(pad_value, bytes):
         if (dtype := dtype_of(operand)) is None:
             raise TypeError("to pad a table's rows with a number, name it as Table(name, dtype)")
-        pad_value = element_bytes(pad_value, dtype)
+        pad_value = pad_bytes(pad_value, dtype)
     rule = _schema.TRUNCATE.number(truncate)
     return _op(
         "sequence_pad", [operand], options, 2, length=length, pad_value=pad_value, truncate=rule
