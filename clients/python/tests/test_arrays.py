@@ -9,6 +9,7 @@ import pytest
 
 import tensorsplice as ts
 from harness import noise, same
+from tensorsplice import ops
 
 VIEWS = {
     "fortran": np.asfortranarray,
@@ -43,6 +44,48 @@ def test_ml_dtypes_keep_their_bits(client, name):
 def test_lists_and_scalars_become_arrays(client):
     same(client.gather_rows([[1.5], [2.5]], [1, 0]), [[2.5], [1.5]])
     same(client.stack([np.float32(1), np.float32(2)]), np.float32([1, 2]))
+
+
+@pytest.mark.parametrize("nothing", [[], (), range(0)])
+def test_an_empty_list_serves_as_an_index_counts_or_lengths(client, item, nothing):
+    rows = item[:0]
+    same(client.gather_rows(ts.Table("item"), nothing), rows)
+    same(client.scatter_rows(rows, nothing, 2), np.zeros_like(item[:2]))
+    same(client.repeat_rows(rows, nothing).values, rows)
+    same(client.sequence_unpad(rows.reshape(0, 1, 128), nothing).values, rows)
+    same(client.batch_to_sequence(rows, lengths=nothing).values, rows)
+    gathered = client.gather_rows(ts.Table("item"), ts.Ragged(nothing, lengths=[0, 0]))
+    same(gathered.values, rows)
+    same(gathered.lengths, [0, 0])
+
+
+def test_an_empty_list_takes_the_dtype_that_a_recipe_declares(client):
+    result = client.recipe("histories", item_ids=ts.Ragged([], lengths=[0, 0]))
+    same(result["histories"], np.zeros((2, 100, 128), "f2"))
+    user, cross = np.zeros((1, 200), "f2"), np.zeros((0, 13), "f2")
+    result = client.recipe("ranking", user=user, item_ids=[], author_ids=[], cross=cross)
+    assert len(result["features"]) == 0
+
+
+def test_an_empty_list_takes_the_dtype_of_what_it_is_joined_with(client):
+    same(client.concat([[], np.int32([1, 2]), []]), np.int32([1, 2]))
+    joined = client.sequence_concat([ts.Ragged([], lengths=[0]), ts.Ragged([7], lengths=[1])])
+    same(joined.values, [7])
+
+
+def test_empty_lists_serve_as_an_index_through_a_program(client, item):
+    ids = ops.concat([[], ops.concat([[], []])])
+    result = client.program({"rows": ops.gather_rows(ts.Table("item"), ids), "ids": ids})
+    same(result["rows"], item[:0])
+    same(result["ids"], np.zeros(0))
+
+
+def test_an_empty_list_is_otherwise_float64_and_an_array_keeps_its_dtype(client):
+    same(client.concat([[]]), np.zeros(0))
+    same(client.sequence_pad(ts.Ragged([], lengths=[0]), 1, pad_value=0.5)[0], [[0.5]])
+    for index in (np.zeros(0), ts.Ragged(np.zeros(0), lengths=[0]), [0.0]):
+        with pytest.raises(ts.InvalidArgument, match="float64"):
+            client.gather_rows([1], index)
 
 
 @pytest.mark.parametrize("value", [["text"], [object()], np.zeros(1, "M8[s]"), np.zeros(1, "V2")])

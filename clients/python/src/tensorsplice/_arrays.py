@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import deque
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -48,6 +49,11 @@ def as_array(value: object) -> Array:
         array = np.asarray(value)
     dtype_number(array.dtype)
     return array
+
+
+def is_empty_list(value: object) -> bool:
+    """Whether it has no element to give it a dtype, so that NumPy's float64 is only a guess."""
+    return isinstance(value, list | tuple | range | deque) and all(map(is_empty_list, value))
 
 
 def _from_torch(tensor: Any, torch: Any) -> Array:

@@ -1,12 +1,12 @@
 """A call that has not been made yet, and how calls that feed each other become one program."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
 
-from ._arrays import Array, Dtype, as_array
+from ._arrays import Array, Dtype, as_array, is_empty_list
 from ._reports import Stats
 from ._schema import Message
 from ._tensors import InLayout, Ragged, Table, unwrap
@@ -17,6 +17,13 @@ Input: TypeAlias = Array | Ragged | InLayout | Table
 Operand: TypeAlias = "Input | Output"
 
 _MAX_OUTPUTS = 4096
+_INT64 = np.dtype(np.int64)
+# The ops whose operands all have one dtype. Any other's second operand is integers.
+_JOINS = ("concat", "stack", "sequence_concat")
+
+
+class _EmptyList(np.ndarray[Any, Any]):
+    """The array of a list with no elements. It is float64 unless its place needs another dtype."""
 
 
 class Options(TypedDict, total=False):
@@ -36,6 +43,8 @@ class Step:
     op: Message
     operands: Sequence[Operand]
     outputs: int | None
+    # Whether its data comes from empty lists alone, and so could be of any dtype.
+    untyped: bool = False
 
     @property
     def kind(self) -> str:
@@ -48,6 +57,11 @@ class Output:
 
     step: Step
     position: int
+
+    @property
+    def is_bookkeeping(self) -> bool:
+        """Whether it is lengths or indices, which are int64 whatever the data is."""
+        return self.position > 0 and self.step.kind in ("sequence_pad", "sequence_to_batch")
 
 
 @dataclass(frozen=True)
@@ -115,7 +129,9 @@ def outputs_of(step: Step) -> list[Output]:
 def as_input(value: object) -> Input:
     if isinstance(value, Call | Output):
         raise TypeError("this takes a tensor, not the result of a call that has not been made")
-    return value if isinstance(value, Ragged | InLayout | Table) else as_array(value)
+    if isinstance(value, Ragged | InLayout | Table):
+        return value
+    return as_array(value).view(_EmptyList) if is_empty_list(value) else as_array(value)
 
 
 def as_operand(value: object) -> Operand:
@@ -130,14 +146,53 @@ def as_operand(value: object) -> Operand:
 def dtype_of(operand: Operand) -> Dtype | None:
     """None for what comes from a table whose dtype was not given."""
     while isinstance(operand, Output):
-        if operand.position and operand.step.kind in ("sequence_pad", "sequence_to_batch"):
-            return np.dtype(np.int64)
+        if operand.is_bookkeeping:
+            return _INT64
         if not operand.step.operands:
             return None
         operand = operand.step.operands[0]
     if isinstance(operand, Table):
         return None if operand.dtype is None else np.dtype(operand.dtype)
     return unwrap(operand)[0].dtype
+
+
+def is_untyped(operand: Operand) -> bool:
+    """Whether it is an empty list, or is made of nothing else."""
+    if isinstance(operand, Output):
+        return operand.step.untyped and not operand.is_bookkeeping
+    if isinstance(operand, Ragged):
+        # Its values may have been replaced since.
+        return operand._from_empty_list and not operand.values.size and operand.values.dtype == "f8"
+    return isinstance(operand, _EmptyList)
+
+
+def make_step(op: Message, operands: Sequence[Operand], outputs: int | None) -> Step:
+    """A step whose empty lists have the dtypes that their places need."""
+    if not any(map(is_untyped, operands)):
+        return Step(op, operands, outputs)
+    if op.WhichOneof("kind") in _JOINS:
+        dtypes = (dtype_of(each) for each in operands if not is_untyped(each))
+        if (dtype := next((each for each in dtypes if each is not None), None)) is not None:
+            operands = [_typed(each, dtype, {}) for each in operands]
+        return Step(op, operands, outputs, all(map(is_untyped, operands)))
+    data, *integers = operands
+    # A pad value's bytes have settled the dtype.
+    untyped = is_untyped(data) and not op.sequence_pad.pad_value
+    return Step(op, [data, *(_typed(each, _INT64, {}) for each in integers)], outputs, untyped)
+
+
+def _typed(operand: Operand, dtype: Dtype, copies: dict[Step, Step]) -> Operand:
+    """A copy in `dtype` of an untyped operand, which may have other uses. Any other as it is."""
+    if not is_untyped(operand):
+        return operand
+    if isinstance(operand, Output):
+        step = operand.step
+        if step not in copies:
+            operands = [_typed(each, dtype, copies) for each in step.operands]
+            copies[step] = replace(step, operands=operands, untyped=False)
+        return Output(copies[step], operand.position)
+    values = np.empty(np.asarray(operand).shape, dtype)
+    return Ragged(values, offsets=operand.lod) if isinstance(operand, Ragged) else values
 
 
 def link(results: Sequence[Output], last: Step | None = None) -> Work:

@@ -9,7 +9,7 @@ import numpy as np
 
 from . import _schema, _wire
 from ._arrays import Array, as_array, bytes_of, dtype_number, is_wire_ready
-from ._call import Call, Device, Input
+from ._call import Call, Device, Input, is_untyped
 from ._errors import TooLarge
 from ._region import Region
 from ._reports import Limits
@@ -33,6 +33,7 @@ class Request:
             for place in (out if isinstance(out, list | tuple) else [] if out is None else [out])
         ]
         work = call._work()
+        self._is_recipe = "recipe" in work.field
         self._inputs = [self._encode_input(name, tensor) for name, tensor in work.inputs]
         self._rest: bytes = _schema.RunRequest(
             device=_schema.DEVICE.number(call._options.get("device") or device),
@@ -59,7 +60,9 @@ class Request:
         if isinstance(tensor, InLayout):
             fields["layout"] = _schema.LAYOUT.number(tensor.layout)
         shared = self._shared(array)
-        head = _schema.Tensor(name=name, dtype=dtype_number(array.dtype), shared=shared, **fields)
+        # An input that states no dtype takes the one that its recipe declares.
+        dtype = 0 if self._is_recipe and is_untyped(tensor) else dtype_number(array.dtype)
+        head = _schema.Tensor(name=name, dtype=dtype, shared=shared, **fields)
         return head.SerializeToString(), _NO_DATA if shared else bytes_of(array)
 
     def _encode_place(self, place: Array | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ._arrays import Array, as_array
+from ._arrays import Array, as_array, is_empty_list
 
 Layout: TypeAlias = Literal["row_major", "nhwc", "nchw8c", "nchw16c"]
 Lod: TypeAlias = tuple[NDArray[np.int64], ...]
@@ -42,8 +42,11 @@ class Ragged:
     `lod` holds every level's offsets.
     """
 
+    _from_empty_list = False
+
     def __init__(self, values: object, *, offsets: object = None, lengths: object = None) -> None:
         self.values: Array = as_array(values)
+        self._from_empty_list = is_empty_list(values)
         self.lod: Lod = make_lod(offsets, lengths)
 
     @property

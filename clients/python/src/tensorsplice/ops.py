@@ -11,7 +11,18 @@ from typing import Any, Literal, SupportsIndex, Unpack
 
 from . import _schema
 from ._arrays import Array, pad_bytes
-from ._call import Call, Device, Options, Output, Step, Work, as_input, as_operand, dtype_of, link
+from ._call import (
+    Call,
+    Device,
+    Options,
+    Output,
+    Work,
+    as_input,
+    as_operand,
+    dtype_of,
+    link,
+    make_step,
+)
 from ._reports import Stats
 from ._tensors import Layout, Ragged, Result, Table, lod_field, make_lod, unwrap
 
@@ -192,7 +203,7 @@ def _op(
 ) -> Call[Any]:
     op = _schema.Op(**{kind: parameters})
     getattr(op, kind).SetInParent()
-    step = Step(op, list(map(as_operand, tensors)), outputs)
+    step = make_step(op, list(map(as_operand, tensors)), outputs)
     return Call(step, lambda _, values: values[0] if outputs is None else tuple(values), options)
 
 
