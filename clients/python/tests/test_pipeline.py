@@ -2,12 +2,14 @@
 
 import asyncio
 import threading
+from contextlib import aclosing
+from contextvars import ContextVar
 
 import numpy as np
 import pytest
 
 import tensorsplice as ts
-from harness import noise, same, until
+from harness import PATIENCE, noise, same, until
 from tensorsplice import ops
 
 
@@ -77,3 +79,118 @@ def test_calls_may_come_from_an_async_iterable(server, loop):
             return [result[0] async for result in client.pipeline(calls())]
 
     assert asyncio.run_coroutine_threadsafe(main(), loop).result() == list(range(100))
+
+
+def on_loop(loop, server, body):
+    """Runs `body` with an AsyncClient, and asserts that it leaves no task behind."""
+
+    async def main():
+        before = asyncio.all_tasks()
+        async with ts.AsyncClient(server.address) as client:
+            await body(client)
+        if left := asyncio.all_tasks() - before:
+            await asyncio.wait(left)
+
+    asyncio.run_coroutine_threadsafe(main(), loop).result(PATIENCE)
+
+
+async def then_idle(*calls):
+    for call in calls:
+        yield call
+    await asyncio.Event().wait()
+
+
+def test_results_come_while_an_async_source_is_idle(server, loop):
+    async def body(client):
+        answers = asyncio.Queue()
+
+        async def calls():
+            for n in range(20):
+                yield ops.concat([[n]])
+                assert await answers.get() == n
+
+        async for result in client.pipeline(calls()):
+            answers.put_nowait(result[0])
+        assert answers.empty()
+
+    on_loop(loop, server, body)
+
+
+def test_a_call_is_retried_while_an_async_source_is_idle(server, proxy_to, loop):
+    proxy, x = proxy_to(server), noise(100_000)
+    proxy.cuts["up"] = [50_000]
+
+    async def body(client):
+        async with aclosing(client.pipeline(then_idle(ops.concat([x])))) as results:
+            same(await anext(results), x)
+
+    on_loop(loop, proxy, body)
+    assert proxy.cuts["up"] == []
+
+
+def test_draws_and_deadlines_go_on_while_the_server_and_an_async_source_idle(serve, loop):
+    server, drawn = serve(), []
+
+    async def calls():
+        for n in range(3):
+            await asyncio.sleep(0)
+            drawn.append(n)
+            yield ops.concat([[n]], timeout=0.05 if n == 0 else None)
+        await asyncio.Event().wait()
+
+    async def body(client):
+        await client.describe()
+        server.freeze()
+        async with aclosing(client.pipeline(calls(), return_errors=True)) as results:
+            assert isinstance(await anext(results), ts.DeadlineExceeded)
+            second = asyncio.ensure_future(anext(results))
+            await asyncio.to_thread(until, lambda: len(drawn) == 3)
+            server.thaw()
+            same(await second, [1])
+
+    on_loop(loop, server, body)
+
+
+def test_an_async_source_keeps_its_task_its_bound_and_its_failures_turn(server, loop):
+    variable, tasks, results = ContextVar("variable"), [], []
+
+    async def calls():
+        token = variable.set(1)
+        for n in range(20):
+            tasks.append(asyncio.current_task())
+            assert n - len(results) < 3
+            yield ops.concat([[n]])
+        variable.reset(token)
+        raise ZeroDivisionError
+
+    async def body(client):
+        async for result in client.pipeline(calls(), in_flight=3):
+            results.append(result[0])
+
+    with pytest.raises(ZeroDivisionError):
+        on_loop(loop, server, body)
+    assert (results, len(set(tasks))) == (list(range(20)), 1)
+
+
+@pytest.mark.parametrize("how", ["close", "cancel"])
+def test_leaving_early_unwinds_an_idle_async_source(server, loop, how):
+    async def body(client):
+        source = then_idle(ops.concat([[1]]))
+        results = client.pipeline(source)
+        same(await anext(results), [1])
+        if how == "close":
+            await results.aclose()
+        else:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(results), 0.01)
+        assert source.ag_frame is None
+
+    on_loop(loop, server, body)
+
+
+def test_with_one_in_flight_each_result_precedes_the_next_draw(client):
+    order = []
+    calls = (order.append("draw") or ops.concat([[n]]) for n in range(3))
+    for _ in client.pipeline(calls, in_flight=1):
+        order.append("result")
+    assert order == ["draw", "result"] * 3

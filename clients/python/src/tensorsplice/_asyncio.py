@@ -72,6 +72,9 @@ class _AsyncioStream:
                     return await self._events.get()
         return None
 
+    def post(self, event: object) -> None:
+        self._events.put_nowait(event)
+
     def cancel(self) -> None:
         self._call.cancel()
         for task in self._tasks:

@@ -76,6 +76,9 @@ class _BlockingStream:
         except Empty:
             return None
 
+    def post(self, event: object) -> None:
+        self._events.put(event)
+
     def cancel(self) -> None:
         self._call.cancel()
         self._outbox.put(None)

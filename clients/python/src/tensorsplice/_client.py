@@ -11,7 +11,7 @@ from collections.abc import (
     Iterator,
     Mapping,
 )
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, contextmanager
 from functools import wraps
 from inspect import Parameter, signature
 from typing import Any, ClassVar, Concatenate, Literal, ParamSpec, Self, TypeVar, overload
@@ -21,7 +21,8 @@ from ._asyncio import AsyncioTransport
 from ._blocking import BlockingTransport, complete
 from ._call import Call, Device
 from ._errors import Error
-from ._pipeline import Pipeline, run
+from ._feed import Feed
+from ._pipeline import Draw, Pipeline, run
 from ._region import Region
 from ._reports import Description
 from ._session import Job, Session
@@ -86,6 +87,14 @@ class _Base:
         transport = self._TRANSPORT(address, tls, token, channel_options or {})
         self._session = Session(transport, device, timeout, retry_for)
 
+    def _draw_from(self, calls: Iterable[Call[T]]) -> Draw:
+        jobs = map(self._session.start, calls)
+
+        async def draw() -> Job | None:
+            return next(jobs, None)
+
+        return draw
+
 
 class Client(_Base):
     """A connection to a server. Threads may share it."""
@@ -125,13 +134,9 @@ class Client(_Base):
         """Yields the calls' results in order, with up to `in_flight` of them on one stream.
 
         A failed call raises in its turn and ends the pipeline, unless `return_errors` is set.
+        No result is yielded while `calls` blocks, so give `in_flight=1` for a source that idles.
         """
-        jobs = map(self._session.start, calls)
-
-        async def draw() -> Job | None:
-            return next(jobs, None)
-
-        with closing(Pipeline(self._session, draw, in_flight)) as pipeline:
+        with closing(Pipeline(self._session, self._draw_from(calls), in_flight)) as pipeline:
             while (result := complete(pipeline.next(return_errors))) is not None:
                 yield result
 
@@ -210,18 +215,29 @@ class AsyncClient(_Base):
         in_flight: int = _IN_FLIGHT,
         return_errors: bool = False,
     ) -> AsyncGenerator[T | Error, None]:
-        """As `Client.pipeline`, for `async for`. The calls may come from an async iterable."""
-        if isinstance(calls, AsyncIterable):
-            jobs: Any = (self._session.start(call) async for call in calls)
-        else:
-            jobs = map(self._session.start, calls)
+        """As `Client.pipeline`, for `async for`. The calls may come from an async iterable.
 
-        async def draw() -> Any:
-            return await anext(jobs, None) if isinstance(jobs, AsyncIterator) else next(jobs, None)
-
-        with closing(Pipeline(self._session, draw, in_flight)) as pipeline:
+        That runs in a task of its own, so results come while it is idle. Closing the pipeline
+        cancels a draw that is under way.
+        """
+        async with AsyncExitStack() as stack:
+            if isinstance(calls, AsyncIterable):
+                feed = await stack.enter_async_context(aclosing(Feed(calls)))
+                pipeline = Pipeline(self._session, self._draw_fed(feed), in_flight, feed.ready)
+            else:
+                pipeline = Pipeline(self._session, self._draw_from(calls), in_flight)
+            stack.callback(pipeline.close)
             while (result := await pipeline.next(return_errors)) is not None:
                 yield result
+
+    def _draw_fed(self, feed: Feed[Call[T]]) -> Draw:
+        async def draw() -> Job | None:
+            try:
+                return self._session.start(await feed.take())
+            except StopAsyncIteration:
+                return None
+
+        return draw
 
     @asynccontextmanager
     async def shared_memory(self, size: int, *, mode: int = 0o600) -> AsyncIterator[Region]:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from itertools import count, takewhile
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 from . import _schema, _wire
 from ._call import Call
@@ -17,9 +17,12 @@ from ._session import Job, Session
 from ._transport import Stream
 
 T = TypeVar("T")
+Draw: TypeAlias = Callable[[], Awaitable[Job | None]]
 
 # Proxies commonly refuse a larger message.
 _MAX_UNARY_BYTES = 4 << 20
+# The event that says that a draw would no longer wait.
+_DRAWABLE = object()
 
 
 @dataclass(eq=False)
@@ -69,15 +72,23 @@ class _Link:
 
 
 class Pipeline:
-    """The results, in order, of the jobs that `draw` gives until it gives None."""
+    """The results, in order, of the jobs that `draw` gives until it gives None.
+
+    `ready` says whether `draw` would return at once. If not, it calls its argument when it would.
+    """
 
     def __init__(
-        self, session: Session, draw: Callable[[], Awaitable[Job | None]], in_flight: int
+        self,
+        session: Session,
+        draw: Draw,
+        in_flight: int,
+        ready: Callable[[Callable[[], None]], bool] = lambda _: True,
     ) -> None:
         if in_flight < 1:
             raise ValueError(f"in_flight must be at least 1, but is {in_flight}")
         self._session = session
         self._draw = draw
+        self._ready = ready
         self._in_flight = in_flight
         self._window: deque[_Slot] = deque()
         self._unsent: list[_Slot] = []
@@ -102,7 +113,7 @@ class Pipeline:
             elif due := next((s for s in self._unsent if s.due <= time.monotonic()), None):
                 self._unsent.remove(due)
                 await self._send(due)
-            elif len(self._window) < self._in_flight and not self._drawn_all:
+            elif self._should_draw():
                 await self._draw_one()
             elif self._window:
                 await self._wait()
@@ -113,6 +124,16 @@ class Pipeline:
 
     def close(self) -> None:
         self._hang_up()
+
+    def _should_draw(self) -> bool:
+        if self._drawn_all or len(self._window) >= self._in_flight:
+            return False
+        # To wait for a draw would hold up the window's results, retries and deadlines.
+        return not self._window or self._ready(self._wake)
+
+    def _wake(self) -> None:
+        if self._link:
+            self._link.stream.post(_DRAWABLE)
 
     async def _draw_one(self) -> None:
         try:
@@ -161,7 +182,7 @@ class Pipeline:
             elif isinstance(event, Error):
                 for slot in self._hang_up():
                     self._refuse(slot, event, link.limits)
-            else:
+            elif event is not _DRAWABLE:
                 raise cast(Exception, event)
 
     def _settle(self, link: _Link, attempt: _Attempt) -> None:

@@ -66,6 +66,9 @@ class Stream(Protocol):
     async def event(self, seconds: float | None) -> object:
         """The next event, or None after `seconds`. The last is the exception that ended it."""
 
+    def post(self, event: object) -> None:
+        """Queues an event of the owner's, which ends a wait for one."""
+
     def cancel(self) -> None: ...
 
 
