@@ -1,17 +1,39 @@
 """Regions, and arrays over them as inputs and outputs."""
 
+import asyncio
 import subprocess
 import sys
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 
 import tensorsplice as ts
-from harness import noise, same
+from harness import PATIENCE, noise, same, until
 from tensorsplice import ops
 
 OBJECTS = Path("/dev/shm")
+
+
+def mapped(server):
+    return Path(f"/proc/{server.process.pid}/maps").read_text().count("/dev/shm/tensorsplice")
+
+
+def interrupt_once(client, method, failure, *, sent):
+    """Makes the next call of `method` raise, before it is sent or in place of its reply."""
+    transport = getattr(client, "_client", client)._session.transport
+    unary = transport.unary
+
+    async def interrupted(path, request, timeout):
+        if not path.endswith(f"/{method}"):
+            return await unary(path, request, timeout)
+        transport.unary = unary
+        if sent:
+            await unary(path, request, timeout)
+        raise failure
+
+    transport.unary = interrupted
 
 
 def test_inputs_and_outputs_never_cross_the_socket(connect, server, proxy_to):
@@ -102,3 +124,69 @@ def test_a_restarted_server_is_told_of_the_region_again(connect, serve, piped):
         same(out, [1, 2, 3, 4])
         with pytest.raises(ts.NotFound, match="nothing"):
             client.gather_rows(ts.Table("nothing"), [0], out=out)
+
+
+@pytest.mark.parametrize("kind", [ts.DeadlineExceeded, ts.Unavailable])
+def test_a_registration_whose_reply_is_lost_is_undone(connect, serve, cleanup, kind):
+    server = serve("--allow-shared-memory")
+    client = connect(server, retry_for=0)
+    interrupt_once(client, "RegisterRegion", kind(grpc.StatusCode.UNKNOWN, "", ""), sent=True)
+    with pytest.raises(kind):
+        cleanup.enter_context(client.shared_memory(64))
+    assert mapped(server) == 0
+
+
+def test_an_interrupted_registration_is_undone_and_close_finishes_an_exit(serve, cleanup):
+    server = serve("--allow-shared-memory")
+    with ts.Client(server.address) as client:
+        interrupt_once(client, "RegisterRegion", KeyboardInterrupt, sent=True)
+        with pytest.raises(KeyboardInterrupt):
+            cleanup.enter_context(client.shared_memory(64))
+        assert mapped(server) == 0
+        interrupt_once(client, "UnregisterRegion", KeyboardInterrupt, sent=False)
+        with pytest.raises(KeyboardInterrupt), client.shared_memory(64) as region:
+            pass
+        assert not (OBJECTS / region.name).exists()
+    assert mapped(server) == 0
+
+
+@pytest.mark.parametrize("again", [False, True])
+@pytest.mark.parametrize("moment", ["RegisterRegion", "UnregisterRegion", "close"])
+def test_cancellation_leaves_no_region(serve, loop, moment, again):
+    server = serve("--allow-shared-memory")
+    client = ts.AsyncClient(server.address)
+    transport, reached, resume = client._session.transport, asyncio.Event(), asyncio.Event()
+    unary = transport.unary
+
+    async def held(path, request, timeout):
+        """Holds a registration after the server has made it, and its undoing before it is sent."""
+        if path.endswith("/UnregisterRegion"):
+            reached.set()
+            await resume.wait()
+        reply = await unary(path, request, timeout)
+        if path.endswith("/RegisterRegion") and moment == "RegisterRegion":
+            reached.set()
+            await resume.wait()
+        return reply
+
+    async def use():
+        async with client.shared_memory(64), client.shared_memory(64):
+            if moment == "close":
+                await client.close()
+
+    async def main():
+        task = asyncio.create_task(use())
+        await reached.wait()
+        assert mapped(server) > 0
+        while task.cancel() and again:
+            await asyncio.sleep(0)
+        resume.set()
+        await asyncio.wait([task])
+        assert task.cancelled()
+
+    transport.unary = held
+    try:
+        asyncio.run_coroutine_threadsafe(main(), loop).result(PATIENCE)
+        until(lambda: mapped(server) == 0)
+    finally:
+        asyncio.run_coroutine_threadsafe(client.close(), loop).result(PATIENCE)

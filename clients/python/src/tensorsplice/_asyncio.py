@@ -1,7 +1,7 @@
 """The transport of `AsyncClient`: grpc.aio, with a task to send and a task to read each stream."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import suppress
 from typing import Any, cast
 
@@ -9,6 +9,9 @@ import grpc
 
 from ._errors import from_rpc
 from ._transport import SERVICE, Digest, Stream, Transport, ended
+
+# The event loop holds its tasks only weakly.
+_shielded: set[asyncio.Task[None]] = set()
 
 
 class AsyncioTransport(Transport):
@@ -25,6 +28,12 @@ class AsyncioTransport(Transport):
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
+
+    async def shield(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        _shielded.add(task)
+        task.add_done_callback(_shielded.discard)
+        await asyncio.shield(task)
 
     async def close(self) -> None:
         self.closed = True

@@ -43,6 +43,9 @@ class BlockingTransport(Transport):
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
+    async def shield(self, work: Coroutine[Any, Any, None]) -> None:
+        await work
+
     async def close(self) -> None:
         with _opening:
             self.closed = True

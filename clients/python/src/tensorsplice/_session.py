@@ -39,6 +39,8 @@ class Session:
         self._timeout = math.inf if timeout is None else timeout
         self._retry_for = retry_for
         self._regions: dict[str, Region] = {}
+        # Unlinked, but perhaps still registered. `close` finishes what an interruption has left.
+        self._retired: set[str] = set()
 
     def _attempts(self, timeout: float | None, *regions: Region) -> Attempts:
         return Attempts(self._timeout if timeout is None else timeout, self._retry_for, regions)
@@ -90,24 +92,45 @@ class Session:
     async def open_region(self, size: int, mode: int) -> Region:
         region = Region(size, mode)
         try:
+            self._regions[region.name] = region
             await self.unary("RegisterRegion", region._registration(), self._attempts(None))
         except BaseException:
-            region._unlink()
+            # The server may have registered it, though its reply never came.
+            await self.close_region(region)
             raise
-        self._regions[region.name] = region
         return region
 
     async def close_region(self, region: Region) -> None:
+        if self._retire(region):
+            await self.transport.shield(self._unregister(region.name))
+
+    def _retire(self, region: Region) -> bool:
+        """Whether it was open. Once it is unlinked, a registration still on its way must fail."""
         region._unlink()
-        if self._regions.pop(region.name, None):
-            request = _schema.UnregisterRegionRequest(name=region.name).SerializeToString()
-            # A server that has gone or restarted has forgotten it already.
-            with suppress(Error):
-                await self.unary("UnregisterRegion", request, Attempts(_UNREGISTER_SECONDS, 0.5))
+        if region.name not in self._regions:
+            return False
+        self._retired.add(region.name)
+        self._regions.pop(region.name, None)
+        return True
+
+    async def _unregister(self, name: str) -> None:
+        request = _schema.UnregisterRegionRequest(name=name).SerializeToString()
+        # A server that has gone or restarted has forgotten it already. A client that has been
+        # closed meanwhile raises ValueError.
+        with suppress(Error, ValueError):
+            await self.unary("UnregisterRegion", request, Attempts(_UNREGISTER_SECONDS, 0.5))
+        self._retired.discard(name)
 
     async def close(self) -> None:
         try:
             for region in list(self._regions.values()):
-                await self.close_region(region)
+                self._retire(region)
+        finally:
+            await self.transport.shield(self._disconnect())
+
+    async def _disconnect(self) -> None:
+        try:
+            for name in list(self._retired):
+                await self._unregister(name)
         finally:
             await self.transport.close()

@@ -5,7 +5,7 @@ suspend, so `Client` runs them with no event loop.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -119,6 +119,10 @@ class Transport(ABC):
 
     @abstractmethod
     async def sleep(self, seconds: float) -> None: ...
+
+    @abstractmethod
+    async def shield(self, work: Coroutine[Any, Any, None]) -> None:
+        """Awaits work that goes on to its end even if the awaiting task is cancelled."""
 
     @abstractmethod
     async def close(self) -> None: ...
