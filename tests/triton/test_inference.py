@@ -136,6 +136,12 @@ def test_shared_memory_holds_an_input_and_the_output(client):
         offsets.set_shared_memory("both", 100)
         client.infer("repeat_rows", inputs(x0=np.int8([1]), x1=np.int64([3])), outputs=[offsets])
         assert shared_memory.get_contents_as_numpy(region, np.int64, [2]).tolist() == [0, 3]
+        given = inputs(x0=np.int8([1]), x1=np.int64([3]))
+        given[0].set_shared_memory("both", 1, offset=16)
+        client.infer("repeat_rows", given, outputs=[offsets])
+        given[0].set_shared_memory("both", 1, offset=15)
+        with pytest.raises(InferenceServerException, match="overlaps"):
+            client.infer("repeat_rows", given, outputs=[offsets])
         client.unregister_system_shared_memory("both")
         assert not client.get_system_shared_memory_status().regions
     finally:
@@ -188,6 +194,26 @@ def test_a_list_or_a_pad_value_that_does_not_suit_is_refused(client):
     given = inputs(x0=np.float32([1]), x0__lengths=np.int32([1]), pad_value=np.int32([-1]))
     with pytest.raises(InferenceServerException, match="x0's datatype"):
         client.infer("sequence_pad", given)
+
+
+def test_a_recipe_may_name_an_input_like_a_lod_but_not_give_another_layout(tmp_path):
+    recipe = """
+        version = 1
+        inputs = [{ name = "x__lengths", dtype = "uint8", shape = [1, 2, 1, 3] }]
+        outputs = ["y"]
+        steps = [{ op = "concat", inputs = ["x__lengths"], outputs = ["y"], output_layout = "%s" }]
+    """
+    for layout in ("row_major", "nhwc"):
+        (tmp_path / f"{layout}.toml").write_text(recipe % layout)
+    values = np.arange(6, dtype=np.uint8).reshape(1, 2, 1, 3)
+    with (
+        serve("127.0.0.1:0", "--recipes", tmp_path) as server,
+        triton.InferenceServerClient(server.address) as client,
+    ):
+        result = client.infer("row_major", inputs(x__lengths=values))
+        assert np.array_equal(result.as_numpy("y"), values)
+        with pytest.raises(InferenceServerException, match="row-major tensors only"):
+            client.infer("nhwc", inputs(x__lengths=values))
 
 
 def test_it_shares_the_tokens_and_limits_of_the_native_service(tmp_path):

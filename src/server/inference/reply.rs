@@ -16,7 +16,7 @@ use crate::{
             infer_parameter::ParameterChoice, model_infer_response::InferOutputTensor,
         },
     },
-    tensor::{Tensor, companions},
+    tensor::{Layout, Tensor, companions},
 };
 
 const MAX_SHARED_LODS: usize = 64;
@@ -31,7 +31,14 @@ pub struct Asked {
     /// None means all.
     outputs: Vec<String>,
     /// The places of the LoDs that go to shared memory, which are written here and not by a job.
-    shared_lods: Vec<(String, SharedRange)>,
+    shared_lods: Vec<SharedLod>,
+}
+
+struct SharedLod {
+    name: String,
+    range: SharedRange,
+    /// The first input within the range, which the LoD must end before.
+    input: Option<SharedRange>,
 }
 
 type Output = (String, Tensor, Option<SharedRange>);
@@ -63,28 +70,39 @@ impl Asked {
     }
 
     pub fn place_lods(&mut self, engine: &Engine, request: &ModelInferRequest) -> Result<()> {
+        let find = |parameters| {
+            let Some(range) = shared_range(parameters)? else { return Ok(None) };
+            engine.regions()?.range(&range.region, range.offset, range.size).map(Some)
+        };
         for output in request.outputs.iter().filter(|output| companions::is_companion(&output.name))
         {
-            if let Some(range) = shared_range(&output.parameters)? {
-                ensure!(
-                    self.shared_lods.len() < MAX_SHARED_LODS,
-                    BadRequest,
-                    "over {MAX_SHARED_LODS} LoDs go to shared memory"
-                );
-                let range = engine.regions()?.range(&range.region, range.offset, range.size)?;
-                self.shared_lods.push((output.name.clone(), range));
-            }
+            let Some(range) = find(&output.parameters)? else { continue };
+            ensure!(
+                self.shared_lods.len() < MAX_SHARED_LODS,
+                BadRequest,
+                "over {MAX_SHARED_LODS} LoDs go to shared memory"
+            );
+            // An input's own mistakes are reported where it is decoded.
+            let inputs = request.inputs.iter().filter_map(|input| find(&input.parameters).ok()?);
+            let input = inputs
+                .filter(|input| input.overlaps(&range))
+                .min_by_key(|input| input.extent().1.start);
+            self.shared_lods.push(SharedLod { name: output.name.clone(), range, input });
         }
         Ok(())
     }
 
     fn write_lods(&self, outputs: &mut [Output]) -> Result<()> {
-        for (name, range) in &self.shared_lods {
+        for SharedLod { name, range, input } in &self.shared_lods {
             let Some(at) = outputs.iter().position(|output| output.0 == *name) else { continue };
             let named = |cause: Error| cause.within(format_args!("output {}", quoted(name)));
             let range = range.for_output(outputs[at].1.spec.bytes()).map_err(named)?;
-            if outputs.iter().flat_map(|output| &output.2).any(|other| other.overlaps(&range)) {
-                return Err(named(error!(BadRequest, "it overlaps another in shared memory")));
+            let mut others = outputs.iter().flat_map(|output| &output.2).chain(input);
+            if others.any(|other| other.overlaps(&range)) {
+                return Err(named(error!(
+                    BadRequest,
+                    "it overlaps another tensor in shared memory"
+                )));
             }
             range.write(&std::mem::take(&mut outputs[at].1.data));
             range.verify()?;
@@ -170,6 +188,13 @@ fn all_outputs(response: &Response) -> Result<Vec<Output>> {
     for (at, output) in response.outputs.iter().enumerate() {
         let name =
             response.names.as_ref().map_or_else(|| format!("y{at}"), |names| names[at].clone());
+        let layout = output.spec.layout();
+        ensure!(
+            layout == Layout::RowMajor,
+            Unsupported,
+            "output {} is {layout}, but this protocol carries row-major tensors only",
+            quoted(&name)
+        );
         let levels = companions::of(&name, output.spec.lod())?;
         all.push((name, output.clone(), response.regions.get(at).cloned().flatten()));
         all.extend(levels.into_iter().map(|(name, offsets)| (name, offsets, None)));

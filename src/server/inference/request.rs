@@ -42,7 +42,15 @@ pub fn draft(engine: &Engine, model: &Model, request: ModelInferRequest) -> Resu
         }
     }
     let is_list = |input: &Input| is_list(model, &input.name);
-    let dtype = inputs.iter().find(|input| input.name == "x0").and_then(|input| input.dtype);
+    let dtype = inputs.iter().find(|input| input.name == "x0").and_then(|x0| match &x0.payload {
+        Payload::Table(name) => Some(engine.catalog.tables.snapshot().get(name).ok()?.spec.dtype()),
+        _ => x0.dtype,
+    });
+    // A recipe may give an input of its own a name like a LoD's.
+    let is_declared = |name: &str| matches!(model, Model::Recipe(recipe) if recipe.declared().any(|input| input.0 == name));
+    let mut look_alikes: Vec<Input> = inputs
+        .extract_if(.., |input| companions::is_companion(&input.name) && is_declared(&input.name))
+        .collect();
     for input in
         inputs.iter_mut().filter(|input| companions::is_companion(&input.name) || is_list(input))
     {
@@ -74,6 +82,7 @@ pub fn draft(engine: &Engine, model: &Model, request: ModelInferRequest) -> Resu
             None => Wanted::Recipe(model_name),
         },
     };
+    inputs.append(&mut look_alikes);
     companions::attach(&mut inputs, lods)?;
 
     let mut output_regions = Vec::new();
