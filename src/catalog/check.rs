@@ -11,7 +11,6 @@ use super::{
     folder::{self, Loader},
     recipe::Recipe,
     recipe_file::{Mistake, RecipeLoader},
-    sample::{ROUND_SIZE, Sample},
 };
 use crate::{error::quoted, tensor::Tensor};
 
@@ -36,13 +35,8 @@ pub fn check(folders: &Folders, tables: TableLoader) -> std::io::Result<Report> 
     let tables =
         report.tables.iter().map(|(name, found)| (name.clone(), found.1.clone())).collect();
     for (path, recipe) in report.recipes.clone().values() {
-        let attempt = |size, integers| recipe.try_out(Sample { size, integers }, &tables);
-        let fails = |size| [0, 1].into_iter().all(|integers| attempt(size, integers).is_err());
-        // A step may suit only some sizes, so a recipe is at fault only if it suits none.
         if (folders.tables.is_some() || recipe.tables().next().is_none())
-            && let Err(mistake) = attempt(ROUND_SIZE, 1)
-            && [ROUND_SIZE, 128 * ROUND_SIZE, 2, 1, 0].into_iter().all(fails)
-            && recipe.fixed_sizes().all(|integers| attempt(1, integers).is_err())
+            && let Some(mistake) = recipe.find_mistake(&tables)
         {
             report.add(path, &mistake.into());
         }

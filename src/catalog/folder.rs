@@ -30,14 +30,33 @@ pub trait Loader: Send + 'static {
     fn upkeep(&mut self) {}
 }
 
-/// Differs whenever one of a main file's files has been written or replaced.
+/// Each entry starts with its inode. It differs whenever one of a main file's files has been written or replaced.
 type Stamp = Vec<[i64; 6]>;
 
 struct Watched<T> {
     items: Vec<(String, T)>,
+    /// Empty while the file is gone.
     seen: Stamp,
+    /// Whether the last poll found another file under the name.
+    replaced: bool,
     tried: Option<Stamp>,
     failure: Option<Failure>,
+}
+
+impl<T> Default for Watched<T> {
+    fn default() -> Self {
+        Self { items: Vec::new(), seen: Stamp::new(), replaced: false, tried: None, failure: None }
+    }
+}
+
+impl<T> Watched<T> {
+    /// Whether nobody seems to be writing the file: it is as it was at the last poll, or whole files
+    /// are renamed over it so often that it never is.
+    fn observe(&mut self, stamp: Stamp) -> bool {
+        let replaced = matches!((&self.seen[..], &stamp[..]), ([old], [new]) if old[0] != new[0]);
+        let replaced_again = std::mem::replace(&mut self.replaced, replaced) && replaced;
+        std::mem::replace(&mut self.seen, stamp) == self.seen || replaced_again
+    }
 }
 
 #[derive(PartialEq)]
@@ -99,25 +118,28 @@ impl<L: Loader> Folder<L> {
     pub fn poll(&mut self, mut publish: impl FnMut(BTreeMap<String, L::Item>)) {
         self.loader.upkeep();
         let Some(listed) = self.list() else { return };
-        let gone: Vec<_> =
-            self.files.extract_if(.., |path, _| !listed.contains_key(path)).collect();
-        for (path, _) in &gone {
-            info!(file = ?path, "{} file removed", self.kind);
+        // A file that has gone serves for one more poll, by whose end one that took its place has loaded.
+        let mut gone = Vec::new();
+        for (path, file) in self.files.iter_mut().filter(|file| !listed.contains_key(file.0)) {
+            if std::mem::take(&mut file.seen).is_empty() {
+                gone.push(path.clone());
+            }
         }
-        if !gone.is_empty() {
-            publish(self.items());
-        }
-        drop(gone);
         for (path, stamp) in listed {
-            let fresh =
-                || Watched { items: Vec::new(), seen: Stamp::new(), tried: None, failure: None };
-            let file = self.files.entry(path.clone()).or_insert_with(fresh);
-            let settled = std::mem::replace(&mut file.seen, stamp) == file.seen || !self.started;
+            let file = self.files.entry(path.clone()).or_default();
+            let settled = file.observe(stamp) || !self.started;
             let due =
                 file.tried.as_ref() != Some(&file.seen) || file.failure == Some(Failure::Passing);
             if settled && due && self.reload(&path) {
                 publish(self.items());
             }
+        }
+        for path in &gone {
+            info!(file = ?path, "{} file removed", self.kind);
+            self.files.remove(path);
+        }
+        if !gone.is_empty() {
+            publish(self.items());
         }
         self.started = true;
         self.loader.upkeep();
@@ -175,12 +197,14 @@ impl<L: Loader> Folder<L> {
     /// Where two files give one name, the first in order has it, so that every replica agrees.
     fn items(&self) -> BTreeMap<String, L::Item> {
         let mut items = BTreeMap::new();
-        for (path, file) in &self.files {
+        let (gone, present): (Vec<_>, Vec<_>) =
+            self.files.iter().partition(|(_, file)| file.seen.is_empty());
+        for (path, file) in present.into_iter().chain(gone) {
             for (name, item) in &file.items {
-                if items.contains_key(name) {
-                    error!(file = ?path, name, "an earlier file has this {}'s name, and is served", self.kind);
-                } else {
+                if !items.contains_key(name) {
                     items.insert(name.clone(), item.clone());
+                } else if !file.seen.is_empty() {
+                    error!(file = ?path, name, "an earlier file has this {}'s name, and is served", self.kind);
                 }
             }
         }
@@ -191,9 +215,11 @@ impl<L: Loader> Folder<L> {
 
 #[cfg(test)]
 mod tests {
+    use tempfile::TempDir;
+
     use super::*;
 
-    /// Reads a file's text, and the first time rewrites the file behind its own back.
+    /// Reads a file's text. Unless it has done so already, it then rewrites the file.
     struct Overtaken(bool);
 
     impl Loader for Overtaken {
@@ -212,17 +238,62 @@ mod tests {
         }
     }
 
+    struct Scene(TempDir, Folder<Overtaken>, Option<String>);
+
+    impl Scene {
+        fn new(overtaken: bool) -> Self {
+            let path = TempDir::new().unwrap();
+            fs::write(path.path().join("file"), "old").unwrap();
+            let folder = Folder::new("table", path.path(), Overtaken(!overtaken));
+            Self(path, folder, None)
+        }
+
+        /// What is served at each moment of one poll, or `-` for nothing.
+        fn poll(&mut self) -> Vec<String> {
+            let mut moments = vec![self.2.clone()];
+            self.1.poll(|mut items| moments.push(items.remove("only")));
+            self.2 = moments.last().cloned().flatten();
+            moments.dedup();
+            moments.into_iter().map(|moment| moment.unwrap_or("-".into())).collect()
+        }
+
+        fn put(&self, name: &str, text: &str) {
+            fs::write(self.0.path().join(".new"), text).unwrap();
+            fs::rename(self.0.path().join(".new"), self.0.path().join(name)).unwrap();
+        }
+    }
+
     #[test]
     fn a_file_that_changes_during_its_first_reading_is_neither_served_nor_counted_as_tried() {
-        let path = tempfile::tempdir().unwrap();
-        fs::write(path.path().join("file"), "old").unwrap();
-        let (mut folder, mut served) =
-            (Folder::new("table", path.path(), Overtaken(false)), vec![]);
-        let mut poll = || {
-            folder.poll(|items| served.extend(items.into_values()));
-            folder.all_tried()
-        };
-        assert_eq!([poll(), poll(), poll()], [false, false, true]);
-        assert_eq!(served, ["newer"]);
+        let mut scene = Scene::new(true);
+        for _ in 0..2 {
+            assert_eq!((scene.poll(), scene.1.all_tried()), (vec!["-".into()], false));
+        }
+        assert_eq!((scene.poll(), scene.1.all_tried()), (vec!["-".into(), "newer".into()], true));
+    }
+
+    #[test]
+    fn an_item_that_moves_to_another_file_is_served_throughout() {
+        for name in ["earlier", "later"] {
+            let mut scene = Scene::new(false);
+            scene.poll();
+            scene.put(name, "new");
+            fs::remove_file(scene.0.path().join("file")).unwrap();
+            assert_eq!([scene.poll(), scene.poll()].concat(), ["old", "old", "new"]);
+            fs::remove_file(scene.0.path().join(name)).unwrap();
+            assert_eq!([scene.poll(), scene.poll()].concat(), ["new", "new", "-"]);
+        }
+    }
+
+    #[test]
+    fn a_file_that_changes_at_every_poll_is_loaded_if_it_is_renamed_but_not_if_it_is_written() {
+        let mut scene = Scene::new(false);
+        scene.poll();
+        for text in ["1", "12", "1234"] {
+            fs::write(scene.0.path().join("file"), text).unwrap();
+            assert_eq!(scene.poll(), ["old"]);
+        }
+        let served = ["a", "b", "c"].map(|text| (scene.put("file", text), scene.poll().pop()).1);
+        assert_eq!(served.map(Option::unwrap), ["old", "b", "c"]);
     }
 }

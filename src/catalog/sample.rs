@@ -1,6 +1,9 @@
 //! Tries a recipe on made-up inputs, to find its mistakes and the form of its outputs.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use super::{
     recipe::{Declared, Dim, Origin, Recipe},
@@ -16,14 +19,36 @@ const MAX_BYTES: u64 = 256 << 20;
 /// Integer inputs up to this size can be given values.
 const MAX_FILLED_BYTES: u64 = 1 << 20;
 /// It divides by every small number of parts.
-pub const ROUND_SIZE: u64 = 840;
+const ROUND_SIZE: u64 = 840;
 
-#[derive(Clone, Copy)]
-pub struct Sample {
-    /// Every open dim, and the number of sequences.
-    pub size: u64,
+/// How many samples are tried on a recipe that fails on the first.
+const SEARCHED_SAMPLES: usize = 600;
+const MAX_SEARCHED_SIZE: u64 = 1 << 32;
+const MAX_SEQUENCES: u64 = 128 * ROUND_SIZE;
+
+#[derive(Clone)]
+struct Sample {
+    /// The number of sequences, and every open dim that has no size of its own.
+    size: u64,
+    own_sizes: BTreeMap<OpenDim, u64>,
     /// What a caller's integers all are.
-    pub integers: u64,
+    integers: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum OpenDim {
+    Named(usize),
+    Any { input: usize, axis: usize },
+}
+
+impl OpenDim {
+    fn of(dim: &Dim, input: usize, axis: usize) -> Option<Self> {
+        match dim {
+            Dim::Fixed(_) => None,
+            Dim::Any => Some(Self::Any { input, axis }),
+            Dim::Named(number, _) => Some(Self::Named(*number)),
+        }
+    }
 }
 
 /// An input or output, as far as it can be known beforehand.
@@ -36,22 +61,65 @@ pub struct Port {
 }
 
 impl Recipe {
+    /// A step may suit only some sizes, so a recipe is at fault only if none is found that suits it.
+    ///
+    /// The search changes a size or two at a time, and keeps what gets as far through the steps. An
+    /// error names the size that it wanted, so the numbers in errors are what it tries.
+    pub(super) fn find_mistake(&self, tables: &BTreeMap<String, Tensor>) -> Option<Mistake> {
+        let mut best = Sample::even(ROUND_SIZE, 1);
+        let mut mistake = self.try_out(&best, tables).err()?;
+        let (open, mut rng) = (self.open_dims(), fastrand::Rng::with_seed(0));
+        let mut sizes = BTreeSet::from([0, 1, 2, ROUND_SIZE, 128 * ROUND_SIZE]);
+        sizes.extend(numbers(&mistake.message));
+        for _ in 0..SEARCHED_SAMPLES {
+            let (mut sample, size) = (best.clone(), *rng.choice(&sizes)?);
+            match (rng.u8(..6), rng.choice(&open)) {
+                (0, _) => sample = Sample::even(size, rng.u64(..2)),
+                (1, _) | (_, None) => sample.integers = size,
+                (_, Some(&dim)) => drop(sample.own_sizes.insert(dim, size)),
+            }
+            let found = self.try_out(&sample, tables).err()?;
+            sizes.extend(numbers(&found.message));
+            if found.line >= mistake.line {
+                best = sample;
+            }
+            if found.line > mistake.line {
+                mistake = found;
+            }
+        }
+        Some(mistake)
+    }
+
+    fn open_dims(&self) -> Vec<OpenDim> {
+        let mut open = Vec::new();
+        for (input, (_, origin)) in self.inputs.iter().enumerate() {
+            if let Origin::Caller(Declared { dims, .. }) = origin {
+                open.extend(
+                    dims.iter().zip(0..).filter_map(|(dim, axis)| OpenDim::of(dim, input, axis)),
+                );
+            }
+        }
+        open
+    }
+
     /// The outputs, if all the steps could be checked.
-    pub(super) fn try_out(
+    fn try_out(
         &self,
-        sample: Sample,
+        sample: &Sample,
         tables: &BTreeMap<String, Tensor>,
     ) -> Result<Option<Vec<Spec>>, Mistake> {
         let mut inputs = Vec::new();
-        for ((_, origin), &line) in self.inputs.iter().zip(&self.input_lines) {
+        for (at, ((_, origin), &line)) in self.inputs.iter().zip(&self.input_lines).enumerate() {
             let input = match origin {
                 Origin::Table(name) => tables
                     .get(name)
                     .cloned()
                     .ok_or_else(|| format!("there is no table {}", quoted(name))),
-                Origin::Values(values) => sample.vector(values).map_err(|cause| cause.to_string()),
+                Origin::Values(values) => {
+                    sample.vector(at, values).map_err(|cause| cause.to_string())
+                }
                 Origin::Caller(declared) => {
-                    sample.input(declared).map_err(|cause| cause.to_string())
+                    sample.input(at, declared).map_err(|cause| cause.to_string())
                 }
             };
             inputs.push(input.map_err(|message| Mistake { line, message })?);
@@ -63,17 +131,10 @@ impl Recipe {
             Ok(outputs) => Ok(outputs),
             Err(Pause::Room(_) | Pause::Slow) => Ok(None),
             Err(Pause::Failed(cause)) => {
-                let message = format!("{cause} (with open dims taken as {})", sample.size);
+                let message = format!("{cause} (with made-up sizes for the open dims)");
                 Err(Mistake { line: self.step_lines[evaluation.checked_steps()], message })
             }
         }
-    }
-
-    /// The sizes that its inputs declare, which a caller's counts may have to be.
-    pub(super) fn fixed_sizes(&self) -> impl Iterator<Item = u64> {
-        self.declared()
-            .flat_map(|(_, declared)| declared.signed_dims())
-            .filter_map(|dim| dim.try_into().ok())
     }
 
     /// Its inputs and its outputs. An output's dim counts as fixed if two samples agree on it.
@@ -85,9 +146,8 @@ impl Recipe {
             lod_levels: declared.lod_levels,
         };
         let samples = [(ROUND_SIZE, 1), (2 * ROUND_SIZE, 0), (2, 1), (1, 0)].into_iter();
-        let tried = samples.filter_map(|(size, value)| {
-            self.try_out(Sample { size, integers: value }, tables).ok()?
-        });
+        let tried = samples
+            .filter_map(|(size, value)| self.try_out(&Sample::even(size, value), tables).ok()?);
         let tried: Vec<Vec<Spec>> = tried.take(2).collect();
         let output = |(at, name): (usize, &String)| {
             let [first, second] =
@@ -110,21 +170,37 @@ impl Recipe {
     }
 }
 
+fn numbers(text: &str) -> impl Iterator<Item = u64> {
+    let numbers = text.split(|letter: char| !letter.is_ascii_digit()).flat_map(str::parse);
+    numbers.filter(|&number| number <= MAX_SEARCHED_SIZE)
+}
+
 impl Sample {
-    fn sized(self, dims: &[Dim]) -> Vec<u64> {
-        dims.iter()
-            .map(|dim| if let Dim::Fixed(fixed) = dim { *fixed as u64 } else { self.size })
-            .collect()
+    fn even(size: u64, integers: u64) -> Self {
+        Self { size, own_sizes: BTreeMap::new(), integers }
     }
 
-    fn vector(self, values: &[Dim]) -> Result<Tensor> {
+    fn sized(&self, input: usize, dims: &[Dim]) -> Vec<u64> {
+        let size = |(dim, axis): (&Dim, usize)| match dim {
+            Dim::Fixed(fixed) => *fixed as u64,
+            _ => *OpenDim::of(dim, input, axis)
+                .and_then(|dim| self.own_sizes.get(&dim))
+                .unwrap_or(&self.size),
+        };
+        dims.iter().zip(0..).map(size).collect()
+    }
+
+    fn vector(&self, input: usize, values: &[Dim]) -> Result<Tensor> {
         let spec =
             Spec::new(Dtype::Int64, Shape::joined(&[&[values.len() as u64]])?, Default::default())?;
-        Ok(Tensor::new(spec, self.sized(values).into_iter().flat_map(u64::to_le_bytes).collect()))
+        Ok(Tensor::new(
+            spec,
+            self.sized(input, values).into_iter().flat_map(u64::to_le_bytes).collect(),
+        ))
     }
 
-    fn input(self, declared: &Declared) -> Result<Tensor> {
-        let (dims, count) = (self.sized(&declared.dims), self.size.max(1));
+    fn input(&self, input: usize, declared: &Declared) -> Result<Tensor> {
+        let (dims, count) = (self.sized(input, &declared.dims), self.size.clamp(1, MAX_SEQUENCES));
         // The rows are spread evenly in one kind of sample, and all in one sequence in the other.
         let level = |above: usize| {
             let total = if above == 0 { dims.first().copied().unwrap_or_default() } else { count };

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use memmap2::MmapMut;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::folder::Loader;
 use crate::{
@@ -23,6 +23,8 @@ use crate::{
 
 /// A tensor named `item.keys` has the ids of the rows of `item`.
 const KEYS: &str = ".keys";
+const WHERE_KEYS_GO: &str =
+    "keys go in their table's own .safetensors file, or in NAME.keys.npy beside NAME.npy";
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
 /// Which tables are copied to the GPUs.
@@ -137,7 +139,8 @@ impl Loader for TableLoader {
             .iter()
             .flat_map(|file| file.entries.iter().map(move |entry| (file, entry)))
             .collect();
-        let pairs = pair_with_keys(&all)?;
+        let mut pairs = pair_with_keys(&all)?;
+        pairs.retain(|((_, rows), keys)| keys.is_some() || !has_stray_keys(path, &rows.name));
         let peak_bytes = |(rows, keys): &(Located<'_>, Option<Located<'_>>)| {
             let keys = keys
                 .map_or(0, |(_, keys)| keys.spec.bytes() + Keys::bytes_for(keys.spec.shape()[0]));
@@ -168,8 +171,19 @@ fn open(path: &Path) -> Result<Vec<TensorFile>> {
         return Ok(vec![TensorFile::open(path)?]);
     }
     let name = keys.file_name().unwrap_or_default().display();
-    ensure!(path.exists(), "it is missing, though {name} has its keys");
+    ensure!(path.exists(), "it is missing, though {name} has its keys; {WHERE_KEYS_GO}");
     Ok(vec![TensorFile::open(path)?, TensorFile::open(&keys).with_context(|| name.to_string())?])
+}
+
+/// Whether a file of keys is meant for this table but cannot be paired with it. Served without
+/// them, the table would take ids for row numbers.
+fn has_stray_keys(path: &Path, table: &str) -> bool {
+    let exists = |suffix: &str| path.with_file_name(format!("{table}{suffix}.npy")).exists();
+    let stray = !table.contains('/') && exists(KEYS) && !exists("");
+    if stray {
+        warn!(file = ?path, table, "a table is left out for its stray keys; {WHERE_KEYS_GO}");
+    }
+    stray
 }
 
 fn pair_with_keys<'a>(all: &[Located<'a>]) -> Result<Vec<(Located<'a>, Option<Located<'a>>)>> {
@@ -181,7 +195,7 @@ fn pair_with_keys<'a>(all: &[Located<'a>]) -> Result<Vec<(Located<'a>, Option<Lo
         if let Some(table) = entry.name.strip_suffix(KEYS) {
             ensure!(
                 by_name.contains_key(table),
-                "{name} has keys, but there is no tensor {}",
+                "{name} has keys, but there is no tensor {}; {WHERE_KEYS_GO}",
                 quoted(table)
             );
             continue;

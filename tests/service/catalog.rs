@@ -348,6 +348,39 @@ fn check_tries_the_steps_that_a_callers_counts_size() {
 }
 
 #[test]
+fn check_finds_the_sizes_that_a_recipe_suits() {
+    let one = r#"{ name = "a", dtype = "uint8", shape = [-1, -1] }"#;
+    let two = format!(r#"{one}, {{ name = "b", dtype = "uint8", shape = [-1, 64] }}"#);
+    let split = r#"{ op = "split", inputs = ["a"], outputs = ["y", ""], sections = [3, 4] }"#;
+    let concat = r#"{ op = "concat", inputs = ["a", "b"], outputs = ["z"] }"#;
+    let batch =
+        r#"{ op = "batch_to_sequence", inputs = ["a"], outputs = ["y"], lengths = [2, 3] }"#;
+    for (inputs, steps) in [(one, split), (one, batch), (&two, &format!("{concat}, {split}"))] {
+        let folder = with_recipe(&format!(
+            "version = 1\ninputs = [{inputs}]\noutputs = [\"y\"]\nsteps = [{steps}]"
+        ));
+        let output = binary().arg("check").args(folder.flags()).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_table_whose_keys_cannot_be_paired_with_it_is_not_served_without_them() {
+    let entry = |name, at| {
+        format!(r#""{name}":{{"dtype":"U8","shape":[1],"data_offsets":[{at},{}]}}"#, at + 1)
+    };
+    let (folder, header) = (Folder::new(), format!("{{{},{}}}", entry("a", 0), entry("b", 1)));
+    folder.put(
+        "both.safetensors",
+        [&header.len().to_le_bytes(), header.as_bytes(), &[7, 8]].concat(),
+    );
+    folder.put("a.keys.npy", npy("<i8", &[1], &5i64.to_le_bytes()));
+    let (mut server, client) = folder.serve(&[]).await;
+    assert_eq!((first_byte(&client, "a").await, first_byte(&client, "b").await), (None, Some(8)));
+    assert!(server.stop().await.contains("keys go in their table's own .safetensors file"));
+}
+
+#[test]
 fn check_points_to_the_file_and_line_of_a_mistake() {
     let sound = with_recipe(VERSION_1);
     assert!(binary().arg("check").args(sound.flags()).output().unwrap().status.success());

@@ -125,7 +125,8 @@ fn the_self_test_fails_on_a_device_that_computes_nothing() {
         "cuda",
         "--no-huge",
     ]));
-    assert!(said.contains("a wrong byte") && said.contains("seed 1"), "{said}");
+    // It shows as a wrong byte, or as a wrong index where the launch was to build one.
+    assert!(said.contains("mixed, round 0 of seed 1"), "{said}");
 }
 
 #[test]
