@@ -1,10 +1,11 @@
 //! The command line.
 
 mod check;
-mod files;
 mod flags;
+mod inputs;
 mod load;
 mod ops;
+mod outputs;
 mod progress;
 mod remote;
 mod serve;

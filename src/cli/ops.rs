@@ -1,4 +1,4 @@
-//! `tensorsplice concat`, `split` and `run`: one request on files, on a server or in this process.
+//! `tensorsplice concat`, `split` and `run`: one request on inputs::read_inputs, outputs::{check_output, write_outputs}, on a server or in this process.
 
 use std::{
     io::{Write, stdout},
@@ -9,8 +9,9 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use super::{
-    files,
     flags::{self, Device},
+    inputs::read_inputs,
+    outputs::{check_output, write_outputs},
     progress,
     remote::Remote,
 };
@@ -129,11 +130,11 @@ fn parameter(text: &str) -> Result<(String, Param), &'static str> {
 
 impl Job {
     fn run(self, work: Wanted) -> Result<()> {
-        self.output.iter().try_for_each(|path| files::check_output(path))?;
-        let inputs = files::read_inputs(&self.inputs)?;
+        self.output.iter().try_for_each(|path| check_output(path))?;
+        let inputs = read_inputs(&self.inputs)?;
         let names: Vec<String> = inputs.iter().map(|input| input.name.clone()).collect();
         let outputs = self.execute(work, inputs).map_err(|cause| name_inputs(cause, &names))?;
-        let written = files::write_outputs(&self.output, outputs)?;
+        let written = write_outputs(&self.output, outputs)?;
         for (path, name, Tensor { spec, .. }) in written.iter().filter(|_| !self.quiet) {
             writeln!(stdout(), "{}: {name} {} {}", path.display(), spec.dtype(), spec.shape())?;
         }
@@ -141,16 +142,29 @@ impl Job {
     }
 
     /// A recipe takes plain `.npy` files in order, unless each is named for one of its inputs.
-    fn name_for(&self, draft: &mut Draft, declared: impl FnOnce(&str) -> Vec<String>) {
-        let Wanted::Recipe(recipe) = &draft.work else { return };
+    fn name_for(
+        &self,
+        draft: &mut Draft,
+        declared: impl FnOnce(&str) -> Vec<String>,
+    ) -> Result<()> {
+        let Wanted::Recipe(recipe) = &draft.work else { return Ok(()) };
         let declared = declared(recipe);
         let plain = self
             .inputs
             .iter()
             .all(|path| path.exists() && path.extension().is_some_and(|kind| kind == "npy"));
         if plain && !draft.inputs.iter().all(|input| declared.contains(&input.name)) {
+            for (input, place) in draft.inputs.iter().zip(&declared) {
+                let name = &input.name;
+                ensure!(
+                    name == place || !declared.contains(name),
+                    "{name}.npy is in the place of the recipe's input {place}; the order is {}, or write NAME=FILE",
+                    declared.join(", ")
+                );
+            }
             draft.inputs.iter_mut().for_each(|input| input.name.clear());
         }
+        Ok(())
     }
 
     fn execute(&self, work: Wanted, inputs: Vec<Input>) -> Result<Vec<(String, Tensor)>> {
@@ -173,7 +187,7 @@ impl Job {
                         .flat_map(|recipe| &recipe.inputs)
                         .map(|input| input.name.clone())
                         .collect()
-                });
+                })?;
                 client::run(&server, draft, description.limits.unwrap_or_default(), progress::bar)
                     .await
             });
@@ -194,7 +208,7 @@ impl Job {
                 .flat_map(|(_, recipe)| recipe.declared())
                 .map(|(name, _)| name.to_owned())
                 .collect()
-        });
+        })?;
         engine.catalog.fill(report);
         let (request, chunked) = engine.resolve(draft)?;
         ensure!(chunked.is_empty(), "an input has no bytes");

@@ -94,7 +94,8 @@ impl Target {
             format!("{}://{authority}", if tls.is_some() { "https" } else { "http" }).parse()?;
         if let Some(tls) = tls {
             let host = origin.host().unwrap_or_default().trim_matches(['[', ']']);
-            io = Box::new(tls.connect(ServerName::try_from(host.to_owned())?, io).await?);
+            let secured = tls.connect(ServerName::try_from(host.to_owned())?, io).await;
+            io = Box::new(secured.map_err(explain_tls)?);
         }
         let (for_h2, wire) = Coalesced::pair(io);
         let (sender, mut driver) = client::Builder::new()
@@ -111,11 +112,25 @@ impl Target {
             if ended || failed { Poll::Ready(()) } else { Poll::Pending }
         }));
         if let Some(mut ping) = ping {
-            let hint = "it does not speak gRPC, or differs on whether to use TLS";
+            // Under TLS 1.3 a client learns that its certificate was refused only after the handshake.
+            let hint = match self.identity {
+                Some(_) => "it refused --cert, or does not speak gRPC",
+                None => "it does not speak gRPC, or differs on whether to use TLS",
+            };
             ping.ping(h2::Ping::opaque()).await.context(hint)?;
         }
         Ok(Connection { sender, origin, token })
     }
+}
+
+fn explain_tls(cause: std::io::Error) -> anyhow::Error {
+    // rustls passes this one on with no type of its own.
+    if cause.to_string().contains("CaUsedAsEndEntity") {
+        return anyhow!(
+            "its certificate is an authority's; make it with basicConstraints=CA:FALSE"
+        );
+    }
+    cause.into()
 }
 
 /// The first token of a file in the server's form.

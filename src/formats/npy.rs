@@ -46,13 +46,16 @@ pub fn read_header(file: &File, path: &Path) -> Result<(Vec<Entry>, u64)> {
     };
     let text =
         start.get(..offset).context("it is truncated within its header, or that is too long")?;
+    let text = String::from_utf8_lossy(&text[if start[6] == 1 { 10 } else { 12 }..]);
     // A plain header has only its own brace and its shape's. This also bounds the parser's recursion.
-    let brackets = text[if start[6] == 1 { 10 } else { 12 }..]
-        .iter()
-        .filter(|byte| b"([{".contains(byte))
-        .count();
-    ensure!(brackets <= 2, "its dtype is structured, which is unsupported");
-    let header = NpyHeader::from_reader(text).map_err(|_| anyhow!("its header is not valid"))?;
+    ensure!(
+        text.matches(['(', '[', '{']).count() <= 2,
+        "its dtype is structured, a date or a time, which is unsupported"
+    );
+    let text = modernised(&text);
+    let prefixed = [b"\x93NUMPY\x03\x00", &(text.len() as u32).to_le_bytes()[..], text.as_bytes()];
+    let header = NpyHeader::from_reader(&prefixed.concat()[..])
+        .map_err(|_| anyhow!("its header is not valid"))?;
     ensure!(!header.uses_pickled_array(), "it holds pickled objects, which are never loaded");
     let DType::Plain(descr) = header.dtype() else {
         bail!("its dtype is structured, which is unsupported")
@@ -76,6 +79,22 @@ pub fn read_header(file: &File, path: &Path) -> Result<(Vec<Entry>, u64)> {
         spec,
     };
     Ok((vec![entry], end))
+}
+
+/// NumPy also reads Python 2's `3L`, and takes a dtype that gives no byte order as little-endian.
+fn modernised(header: &str) -> String {
+    let is_number = |word: &str| word.parse::<u64>().is_ok();
+    let mend = |piece: &str| {
+        let word = piece.trim_end_matches(['\'', '"', ',', ')']);
+        let (bare, end) = (word.trim_start_matches(['=', '|']), &piece[word.len()..]);
+        let is_dtype = KINDS.iter().any(|kind| bare.strip_prefix(kind.0).is_some_and(is_number));
+        match word.trim().strip_suffix('L') {
+            Some(dim) if is_number(dim) => format!("{dim}{end}"),
+            _ if is_dtype => format!("<{bare}{end}"),
+            _ => piece.to_owned(),
+        }
+    };
+    header.split_inclusive(['\'', '"', '(', ',', ')']).map(mend).collect()
 }
 
 /// A version 1 header, padded as NumPy pads it.

@@ -16,6 +16,7 @@ use super::{
     transport::{Accepted, Settings, serve_connection},
 };
 use crate::engine::Engine;
+use crate::error::quoted;
 
 /// What each thread gets a copy of.
 #[derive(Clone)]
@@ -71,9 +72,10 @@ async fn serve(shared: Shared, mut arrivals: mpsc::UnboundedReceiver<Arrival>) {
         let (peer, settings) = (accepted.peer.clone(), Arc::clone(&settings));
         let served = serve_connection(accepted, settings, service.clone());
         task::spawn_local(async move {
-            // Only the kind, since the text can quote what the peer sent.
             if let Err(error) = served.await {
-                tracing::debug!(peer, cause = %error.kind(), "a connection failed");
+                // The text can quote what the peer sent.
+                let cause = quoted(&error.to_string());
+                tracing::debug!(peer, %cause, "a connection failed");
             }
             drop((pass, counted));
         });

@@ -95,6 +95,50 @@ def test_a_files_lod_stays_its_own_and_numbers_in_names_sort_as_numbers(tool):
     assert_holds("w.npy", np.int64([1, 2, 10]))
 
 
+def test_a_lod_goes_to_the_tensor_in_its_own_folder(tool, tmp_path):
+    for folder, lengths in [("p", [1, 2]), ("q", [3, 0])]:
+        (tmp_path / folder).mkdir()
+        np.save(f"{folder}/x.npy", np.arange(3))
+        np.save(f"{folder}/x__lengths.npy", np.int64(lengths))
+    first = ["run", "sequence_concat", "-o", "o.npy", "p/x.npy", "p/x__lengths.npy", "q/x.npy"]
+    assert "input 1" in tool(*first, succeeds=False)
+    tool(*first, "q/x__lengths.npy")
+    assert_holds("o.npy", np.int64([0, 0, 1, 2, 1, 2]))
+
+
+@pytest.mark.parametrize("descr", ["<f4", "=f4", "|f4", "f4"])
+@pytest.mark.parametrize("shape", ["(2, 3)", "(2L, 3L)"])
+def test_older_and_looser_headers_are_read_as_numpy_reads_them(tool, tmp_path, descr, shape):
+    header = f"{{'descr': '{descr}', 'fortran_order': False, 'shape': {shape}, }}\n".encode()
+    values = np.arange(6, dtype=np.float32).reshape(2, 3)
+    start = b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little")
+    (tmp_path / "old.npy").write_bytes(start + header + values.tobytes())
+    tool("concat", "old.npy", "-o", "new.npy")
+    assert_holds("new.npy", values)
+
+
+def test_paths_may_hold_marks_and_links(tool, tmp_path):
+    (tmp_path / "10:00").mkdir()
+    safetensors.numpy.save_file({"x:0": np.arange(4)}, "10:00/lr=0.1.safetensors")
+    (real := tmp_path / "real.npy").touch()
+    real.chmod(0o666)
+    (tmp_path / "link.npy").symlink_to(real)
+    tool("concat", "10:00/lr=0.1.safetensors:x:0", "-o", "link.npy")
+    assert_holds(real, np.arange(4))
+    assert real.stat().st_mode & 0o777 == 0o666
+    assert "No such file" in tool("concat", "nope.safetensors:x", "-o", "o.npy", succeeds=False)
+    assert "twice" in tool("split", "real.npy", "-o", "s.npy", "-o", "./s.npy", succeeds=False)
+
+
+def test_a_file_named_for_one_input_of_a_recipe_is_not_taken_for_another(tool):
+    names = ["u.npy", "author_ids.npy", "item_ids.npy", "c.npy"]
+    for name in names:
+        np.save(name, np.int64([0]))
+    recipes = ["--recipes", ROOT / "examples/recipes"]
+    said = tool("run", "ranking", *names, *recipes, "-o", "o.npy", succeeds=False)
+    assert "author_ids.npy is in the place of the recipe's input item_ids" in said
+
+
 def test_a_recipe_runs_here_or_on_a_server_that_needs_a_token(tool, tmp_path, rng):
     (tables := tmp_path / "tables").mkdir()
     item = rng.standard_normal((9, 4)).astype(np.float16)

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use tokio_rustls::{
     TlsAcceptor,
     rustls::{
-        RootCertStore, ServerConfig, crypto,
+        Error, RootCertStore, ServerConfig, crypto,
         pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
         server::WebPkiClientVerifier,
     },
@@ -47,9 +47,14 @@ impl TlsFiles {
                     .with_client_cert_verifier(verifier().context(named("--tls-client-ca", path))?)
             }
         };
-        let mut config = builder
-            .with_single_cert(chain, private_key)
-            .with_context(|| format!("{key} does not go with {cert}"))?;
+        let mut config =
+            builder.with_single_cert(chain, private_key).map_err(|cause| match cause {
+                Error::InconsistentKeys(_) => anyhow!("{key} does not go with {cert}"),
+                Error::InvalidCertificate(why) => {
+                    anyhow!("{cert}: it must be a valid X.509 version 3 certificate ({why})")
+                }
+                _ => anyhow!("{key}: {cause}"),
+            })?;
         config.alpn_protocols = vec![b"h2".to_vec()];
         Ok(Arc::new(config).into())
     }
