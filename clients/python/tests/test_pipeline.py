@@ -109,7 +109,7 @@ def test_results_come_while_an_async_source_is_idle(server, loop):
                 yield ops.concat([[n]])
                 assert await answers.get() == n
 
-        async for result in client.pipeline(calls()):
+        async for result in client.pipeline(calls(), live=True):
             answers.put_nowait(result[0])
         assert answers.empty()
 
@@ -121,7 +121,7 @@ def test_a_call_is_retried_while_an_async_source_is_idle(server, proxy_to, loop)
     proxy.cuts["up"] = [50_000]
 
     async def body(client):
-        async with aclosing(client.pipeline(then_idle(ops.concat([x])))) as results:
+        async with aclosing(client.pipeline(then_idle(ops.concat([x])), live=True)) as results:
             same(await anext(results), x)
 
     on_loop(loop, proxy, body)
@@ -141,7 +141,7 @@ def test_draws_and_deadlines_go_on_while_the_server_and_an_async_source_idle(ser
     async def body(client):
         await client.describe()
         server.freeze()
-        async with aclosing(client.pipeline(calls(), return_errors=True)) as results:
+        async with aclosing(client.pipeline(calls(), return_errors=True, live=True)) as results:
             assert isinstance(await anext(results), ts.DeadlineExceeded)
             second = asyncio.ensure_future(anext(results))
             await asyncio.to_thread(until, lambda: len(drawn) == 3)
@@ -164,7 +164,7 @@ def test_an_async_source_keeps_its_task_its_bound_and_its_failures_turn(server, 
         raise ZeroDivisionError
 
     async def body(client):
-        async for result in client.pipeline(calls(), in_flight=3):
+        async for result in client.pipeline(calls(), in_flight=3, live=True):
             results.append(result[0])
 
     with pytest.raises(ZeroDivisionError):
@@ -176,7 +176,7 @@ def test_an_async_source_keeps_its_task_its_bound_and_its_failures_turn(server, 
 def test_leaving_early_unwinds_an_idle_async_source(server, loop, how):
     async def body(client):
         source = then_idle(ops.concat([[1]]))
-        results = client.pipeline(source)
+        results = client.pipeline(source, live=True)
         same(await anext(results), [1])
         if how == "close":
             await results.aclose()
@@ -194,3 +194,19 @@ def test_with_one_in_flight_each_result_precedes_the_next_draw(client):
     for _ in client.pipeline(calls, in_flight=1):
         order.append("result")
     assert order == ["draw", "result"] * 3
+
+
+def test_an_async_source_can_be_closed_after_a_break_unless_the_pipeline_is_live(server, loop):
+    async def calls():
+        for n in range(20):
+            yield ops.concat([[n]])
+            await asyncio.sleep(0.01)
+
+    async def body(client):
+        async with aclosing(calls()) as source:
+            results = client.pipeline(source, in_flight=4)
+            same(await anext(results), [0])
+            assert not source.ag_running
+        await results.aclose()
+
+    on_loop(loop, server, body)

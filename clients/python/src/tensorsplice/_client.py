@@ -4,6 +4,7 @@ from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
     AsyncIterator,
+    Awaitable,
     Callable,
     Coroutine,
     Generator,
@@ -199,6 +200,7 @@ class AsyncClient(_Base):
         *,
         in_flight: int = ...,
         return_errors: Literal[False] = ...,
+        live: bool = ...,
     ) -> AsyncGenerator[T, None]: ...
     @overload
     def pipeline(
@@ -207,6 +209,7 @@ class AsyncClient(_Base):
         *,
         in_flight: int = ...,
         return_errors: bool,
+        live: bool = ...,
     ) -> AsyncGenerator[T | Error, None]: ...
     async def pipeline(
         self,
@@ -214,26 +217,29 @@ class AsyncClient(_Base):
         *,
         in_flight: int = _IN_FLIGHT,
         return_errors: bool = False,
+        live: bool = False,
     ) -> AsyncGenerator[T | Error, None]:
         """As `Client.pipeline`, for `async for`. The calls may come from an async iterable.
 
-        That runs in a task of its own, so results come while it is idle. Closing the pipeline
-        cancels a draw that is under way.
+        With `live` that runs in a task of its own, so results come while it is idle, and closing
+        the pipeline cancels a draw that is under way.
         """
         async with AsyncExitStack() as stack:
-            if isinstance(calls, AsyncIterable):
-                feed = await stack.enter_async_context(aclosing(Feed(calls)))
-                pipeline = Pipeline(self._session, self._draw_fed(feed), in_flight, feed.ready)
-            else:
+            if not isinstance(calls, AsyncIterable):
                 pipeline = Pipeline(self._session, self._draw_from(calls), in_flight)
+            elif live:
+                feed = await stack.enter_async_context(aclosing(Feed(calls)))
+                pipeline = Pipeline(self._session, self._draw_by(feed.take), in_flight, feed.ready)
+            else:
+                pipeline = Pipeline(self._session, self._draw_by(aiter(calls).__anext__), in_flight)
             stack.callback(pipeline.close)
             while (result := await pipeline.next(return_errors)) is not None:
                 yield result
 
-    def _draw_fed(self, feed: Feed[Call[T]]) -> Draw:
+    def _draw_by(self, take: Callable[[], Awaitable[Call[T]]]) -> Draw:
         async def draw() -> Job | None:
             try:
-                return self._session.start(await feed.take())
+                return self._session.start(await take())
             except StopAsyncIteration:
                 return None
 
