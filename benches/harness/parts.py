@@ -21,9 +21,7 @@ KERNEL_PEERS = ("numpy", "pytorch", "onnxruntime", "onednn")
 
 # A round of a kernel is already a median of many calls, so those parts have fewer.
 PARTS = {
-    "kernels": Plan(
-        KERNEL_PEERS, 3, kernels.measure_kernels, tables.kernels, charts.kernels_chart
-    ),
+    "kernels": Plan(KERNEL_PEERS, 3, kernels.measure_kernels, tables.kernels, charts.kernels_chart),
     "shapes": Plan(KERNEL_PEERS, 3, kernels.measure_shapes, tables.kernels),
     "layouts": Plan(("onednn",), 3, kernels.measure_layouts, tables.layouts),
     "gathers": Plan(("numpy",), 3, kernels.measure_gathers, tables.gathers),
@@ -35,6 +33,7 @@ PARTS = {
         tables.calls,
         charts.calls_chart,
     ),
+    "unique": Plan(("tonic",), 5, services.measure_unique, tables.unique),
     "latency": Plan(("tonic",), 5, services.measure_latency, tables.latency),
     "ranking": Plan(("numpy", "triton"), 5, services.measure_ranking, tables.ranking),
 }

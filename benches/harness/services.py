@@ -17,6 +17,7 @@ from .servers import Server, Starter, load_command, report_of
 
 WARM_UP_SECONDS = 0.25
 LONE = replace(CALLS["small"], in_flight=1)
+UNIQUE = replace(CALLS["stream"], size="unique")
 LARGE_STREAM = replace(CALLS["large"], stream=True)
 SMALL_CALLS_PER_SECOND = 1000
 SHARED_MEMORY = "shared memory"
@@ -55,6 +56,10 @@ def race_servers(
 def measure_calls(setup: Setup, part: Part) -> None:
     for case, scenario in CALLS.items():
         race_servers(setup, part, case, Starter(setup, ExitStack(), scenario), warm_and_load)
+
+
+def measure_unique(setup: Setup, part: Part) -> None:
+    race_servers(setup, part, "unique", Starter(setup, ExitStack(), UNIQUE), warm_and_load)
 
 
 def small_beside_large(setup: Setup, server: Server) -> Json:

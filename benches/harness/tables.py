@@ -172,6 +172,12 @@ def calls(part: Part) -> Section:
     return Section([table(header, ratios), table(["", "Server", *LOAD_HEADER], details)], targets)
 
 
+def unique(part: Part) -> Section:
+    servers = [PRODUCT, *part.versions]
+    rows = [[title(server), *load_cells(part, "unique", server)] for server in servers]
+    return Section([table(["Server", *LOAD_HEADER], rows)], [])
+
+
 def latency(part: Part) -> Section:
     lone = versus(part, "lone", "tonic", "p50_seconds")
     tail = ratio(*(part.median("tail", PRODUCT, key) for key in ("p99_seconds", "large_seconds")))

@@ -21,7 +21,9 @@ use crate::{
 pub enum Scenario {
     /// A concat of 4 float32 [1, 64] on axis 1.
     Small,
-    /// The same of 27 [256, 16].
+    /// The same, with an input named differently each time, so that no request is like the last.
+    Unique,
+    /// A concat of 27 [256, 16].
     Medium,
     /// The same of 4 [4096, 256].
     Large,
@@ -79,6 +81,8 @@ impl Scenario {
     pub fn variants(self) -> Option<usize> {
         match self {
             Self::Small => Some(64),
+            // Far more than a server remembers.
+            Self::Unique => Some(1024),
             Self::Medium => Some(4),
             Self::Large => Some(2),
             Self::Ranking => None,
@@ -87,7 +91,7 @@ impl Scenario {
 
     pub fn case(self, generator: &mut Generator, tables: &[Rc<Table>]) -> Result<Case> {
         let (count, dims) = match self {
-            Self::Small => (4, [1, 64]),
+            Self::Small | Self::Unique => (4, [1, 64]),
             Self::Medium => (27, [256, 16]),
             Self::Large => (4, [4096, 256]),
             Self::Ranking => return ranking(generator, tables),
@@ -95,7 +99,10 @@ impl Scenario {
         let inputs: Vec<Tensor> =
             (0..count).map(|_| generator.plain(Dtype::Float32, &dims)).collect();
         let columns = inputs.iter().map(|input| Columns::Rows(input.data.clone())).collect();
-        let request = message(Wanted::Op(Op::Concat { axis: 1, output_layout: None }), inputs)?;
+        let mut request = message(Wanted::Op(Op::Concat { axis: 1, output_layout: None }), inputs)?;
+        if self == Self::Unique {
+            request.inputs[0].name = format!("{:08x}", generator.rng.u32(..));
+        }
         Ok(Case { request, dtype: Dtype::Float32, rows: dims[0] as usize, columns })
     }
 }
