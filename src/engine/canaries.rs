@@ -14,9 +14,13 @@ use crate::{
         cpu::{Cpu, Isa},
     },
     memory::Pool,
-    op::Stage,
+    op::{Op, Pieces, Stage},
     plan::{Plan, Primitive},
-    selftest::{generate::Generator, reference},
+    selftest::{
+        generate::{Generator, request},
+        reference,
+    },
+    tensor::{Dtype, Layout, Lod},
 };
 
 const CANARY: u8 = 0xc5;
@@ -68,6 +72,27 @@ fn every_routine_keeps_within_its_buffers() {
     {
         for request in generator.every_op(40) {
             run_between_canaries(cpu, &request, &mut generator.rng);
+        }
+    }
+}
+
+#[test]
+fn every_cut_of_a_short_row_keeps_within_its_buffers() {
+    let mut generator = Generator::new(22);
+    // The highest bit of a cut is the row's last byte, and each set bit ends a column.
+    for cut in 1..512u32 {
+        let ends: Vec<u64> = (0..9).filter(|bit| cut >> bit & 1 == 1).map(|bit| bit + 1).collect();
+        let starts = [0].iter().chain(&ends);
+        let widths: Vec<u64> = ends.iter().zip(starts).map(|(end, start)| end - start).collect();
+        let rows = [31, 32, 33, 63, 100, 513, 550][cut as usize % 7];
+        let mut bytes =
+            |width| generator.tensor(Dtype::Uint8, &[rows, width], Layout::RowMajor, Lod::NONE);
+        let pieces = Pieces::Sections(widths.iter().map(|&width| width as i64).collect());
+        let whole = vec![bytes(widths.iter().sum())];
+        let split = request(Op::Split { axis: 1, pieces, skip: Vec::new() }, whole);
+        let columns = widths.into_iter().map(bytes).collect();
+        for each in [split, request(Op::Concat { axis: 1, output_layout: None }, columns)] {
+            run_between_canaries(Cpu::detect(), &each, &mut generator.rng);
         }
     }
 }

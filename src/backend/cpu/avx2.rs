@@ -1,11 +1,12 @@
 //! The routines that use AVX2. Each needs a processor that has it, and valid runs or a valid grid.
 #![allow(unsafe_code)]
 
-use std::{arch::x86_64::*, ptr, sync::OnceLock};
+use std::{arch::x86_64::*, ops::Range, ptr, sync::OnceLock};
 
 use super::{
     columns::{self, Column, Shape},
     runs::{self, Run, Walk},
+    shuffles::{BLOCK, MAX_ROW_BYTES, Spot, Vector},
     weave::{Grid, Lanes},
 };
 use crate::plan::Direction;
@@ -220,4 +221,60 @@ fn masks(direction: Direction, lanes: usize, width: usize) -> &'static [[u8; 32]
         }
         masks
     })
+}
+
+/// Moves rows two blocks at a time, and so needs that many at least. The columns must fill the wide
+/// rows, and be those that the vectors were worked out for.
+#[target_feature(enable = "avx2")]
+pub unsafe fn shuffle(vectors: &[Vector], columns: &[Column], rows: usize) {
+    /// Both sides of a tile stay in the first-level cache while every vector is written.
+    const TILE_ROWS: usize = 512;
+    let mut lines = [(columns[0].wide, vectors.len()); MAX_ROW_BYTES + 1];
+    lines.iter_mut().zip(columns).for_each(|(line, each)| *line = (each.lane, each.width));
+    for first in (0..rows).step_by(TILE_ROWS) {
+        let end = rows.min(first + TILE_ROWS);
+        for vector in vectors {
+            // SAFETY: the tile is within `rows`, and ends two blocks or more from their start.
+            unsafe {
+                // A constant count lets the compiler keep the masks in registers.
+                match vector.picks.len() {
+                    2 => shuffle_tile(vector, 2, &lines, first..end),
+                    3 => shuffle_tile(vector, 3, &lines, first..end),
+                    4 => shuffle_tile(vector, 4, &lines, first..end),
+                    picks => shuffle_tile(vector, picks, &lines, first..end),
+                }
+            }
+        }
+    }
+}
+
+/// Writes one vector of each block. `lines` gives each line's start, and its bytes in a row.
+#[inline(always)]
+unsafe fn shuffle_tile(
+    vector: &Vector,
+    picks: usize,
+    lines: &[(*mut u8, usize)],
+    tile: Range<usize>,
+) {
+    let place = |Spot { line, offset }| (lines[line].0.wrapping_add(offset), lines[line].1);
+    let to = place(vector.to);
+    // SAFETY: every spot starts 16 bytes of its line's block, and both blocks are within the rows.
+    unsafe {
+        let mut sources = [(to, _mm256_setzero_si256()); MAX_ROW_BYTES];
+        for (source, pick) in sources.iter_mut().zip(&vector.picks[..picks]) {
+            let mask = _mm_loadu_si128(pick.mask.as_ptr().cast());
+            *source = (place(pick.from), _mm256_broadcastsi128_si256(mask));
+        }
+        for row in blocks(tile.start, tile.end, 2 * BLOCK) {
+            let low = |(start, width): (*mut u8, usize)| start.add(row * width).cast::<__m128i>();
+            // A block of a line is as many vectors as a row of it is bytes.
+            let high = |place: (*mut u8, usize)| low(place).add(place.1);
+            let mut bytes = _mm256_setzero_si256();
+            for &(from, mask) in &sources[..picks] {
+                let loaded = _mm256_loadu2_m128i(high(from), low(from));
+                bytes = _mm256_or_si256(bytes, _mm256_shuffle_epi8(loaded, mask));
+            }
+            _mm256_storeu2_m128i(high(to), low(to), bytes);
+        }
+    }
 }

@@ -12,6 +12,7 @@ use super::{
     Cpu, Tuning,
     columns::{self, Column},
     runs::{self, Indexed, Mode, Strided},
+    shuffles::Vector,
     weave::{self, Grid, Spaced},
 };
 use crate::{
@@ -36,8 +37,9 @@ pub(super) fn run(cpu: &Cpu, work: &Work<Tuning>, part: &Part) {
         if let (Some(shape), Rows::Range { src_first, dst_first }) = (schedule.columns, map.rows())
             && end > first + 1
         {
+            let (src_row, dst_row) = (src_first + first, dst_first + first);
             // SAFETY: these steps are within the map that the pass was checked with.
-            unsafe { walker.columns(shape, src_first + first, dst_first + first, end - first) };
+            unsafe { walker.columns(shape, &schedule.shuffles, src_row, dst_row, end - first) };
             continue;
         }
         while first < end {
@@ -259,7 +261,14 @@ impl Walker<'_> {
     }
 
     /// For more than one step, which is never cut into shares.
-    unsafe fn columns(&self, shape: columns::Shape, src_row: u64, dst_row: u64, rows: u64) {
+    unsafe fn columns(
+        &self,
+        shape: columns::Shape,
+        shuffles: &[Vector],
+        src_row: u64,
+        dst_row: u64,
+        rows: u64,
+    ) {
         let moves = self.pass.moves();
         let column = |each: &Move| {
             let (lane, wide) = self.ends(each, shape.direction, src_row, dst_row);
@@ -269,10 +278,17 @@ impl Walker<'_> {
         let Some((_, wide)) = shape.direction.sides(&moves[0]) else {
             unreachable!("columns have lanes")
         };
-        // SAFETY: the columns' runs are exactly those of these moves in these rows.
+        let (isa, rows) = (self.mode.isa, rows as usize);
+        // SAFETY: the columns' runs are exactly those of these moves in these rows, and the shuffles
+        // are this pass's.
         unsafe {
-            columns::copy(self.mode.isa, shape, &all, wide.row_stride as usize, rows as usize)
-        };
+            #[cfg(target_arch = "x86_64")]
+            if isa.has_avx2() && !shuffles.is_empty() && rows >= 2 * super::shuffles::BLOCK {
+                return super::avx2::shuffle(shuffles, &all, rows);
+            }
+            let _ = shuffles;
+            columns::copy(isa, shape, &all, wide.row_stride as usize, rows);
+        }
     }
 
     /// A move's first run in these rows, on the lane side and on the wide side.

@@ -6,6 +6,8 @@ mod columns;
 mod execute;
 mod isa;
 mod runs;
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX2 runs them"))]
+mod shuffles;
 mod tuning;
 mod weave;
 

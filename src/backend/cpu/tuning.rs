@@ -1,7 +1,7 @@
 //! Chooses, once for each primitive, how its moves are grouped and how many rows make a tile.
 
-use super::columns;
-use crate::plan::{Pass, Pattern, Unit};
+use super::{columns, shuffles};
+use crate::plan::{Pass, Pattern, Place, Unit};
 
 /// A tile's wide rows stay in the first-level cache while every move visits them.
 const TILE_BYTES: u64 = 16 << 10;
@@ -23,6 +23,8 @@ pub(super) struct Schedule {
     pub tile_steps: u64,
     /// Set if the moves are all neighbouring columns, and no vector transposition suits them.
     pub columns: Option<columns::Shape>,
+    /// Empty unless those columns fill rows short enough for byte shuffles.
+    pub shuffles: Vec<shuffles::Vector>,
 }
 
 impl Tuning {
@@ -35,7 +37,7 @@ fn schedule(pass: &Pass) -> Schedule {
     let units = pass.units(|first, lane| lane == first && matches!(lane, 1 | 2 | 4 | 8));
     // A lone unit shares its rows with no other, so it gains nothing from tiles.
     if units.len() <= 1 {
-        return Schedule { units, tile_steps: u64::MAX, columns: None };
+        return Schedule { units, tile_steps: u64::MAX, columns: None, shuffles: Vec::new() };
     }
     let (moves, step_bytes) = (pass.moves(), pass.step_bytes());
     let mean_run = step_bytes / moves.len() as u64;
@@ -51,10 +53,19 @@ fn schedule(pass: &Pass) -> Schedule {
                 direction: all.direction,
                 tile_rows: tile_steps as usize,
                 lookahead: (LOOKAHEAD_BYTES / (tile_steps * mean_run)).max(1) as usize,
-                prefetch_wide: tile_steps * step_bytes <= MAX_TILE_BYTES / 2,
+                prefetch_wide: tile_steps > 1,
             })
         }
         _ => None,
     };
-    Schedule { units, tile_steps, columns }
+    let is_short = |shape: &columns::Shape| {
+        let packed = |(_, wide): (_, Place)| wide.row_stride == step_bytes;
+        step_bytes <= shuffles::MAX_ROW_BYTES as u64
+            && shape.direction.sides(&moves[0]).is_some_and(packed)
+    };
+    let shuffles = columns.filter(is_short).map_or_else(Vec::new, |shape| {
+        let widths: Vec<usize> = moves.iter().map(|each| each.run_bytes as usize).collect();
+        shuffles::for_block(shape.direction, &widths)
+    });
+    Schedule { units, tile_steps, columns, shuffles }
 }
