@@ -178,8 +178,19 @@ impl Serve {
 }
 
 fn start_logging(format: LogFormat) {
-    let filter =
-        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    // `EnvFilter`'s own parser prints its complaints, as of `trace`, outside the log's format.
+    let wanted = std::env::var("RUST_LOG").unwrap_or_default();
+    let (mut directives, mut unread) = (Vec::new(), Vec::new());
+    for each in wanted.split(',').filter(|each| !each.is_empty()) {
+        match each.parse() {
+            Ok(directive) => directives.push(directive),
+            Err(_) => unread.push(each),
+        }
+    }
+    if directives.is_empty() {
+        directives.push(LevelFilter::INFO.into());
+    }
+    let filter = directives.into_iter().fold(EnvFilter::default(), EnvFilter::add_directive);
     // Below INFO, libraries log what callers send, which may be tokens or tensors.
     let discreet = filter_fn(|event| {
         *event.level() <= Level::INFO || event.target().starts_with(env!("CARGO_CRATE_NAME"))
@@ -191,4 +202,7 @@ fn start_logging(format: LogFormat) {
         LogFormat::Json => logs.json().flatten_event(true).boxed(),
     };
     tracing_subscriber::registry().with(filter).with(discreet).with(logs).init();
+    for directive in unread {
+        tracing::warn!(directive, "ignoring a part of RUST_LOG that is not a filter");
+    }
 }

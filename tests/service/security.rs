@@ -86,8 +86,9 @@ async fn all_but_health_needs_a_token_and_no_secret_reaches_the_log() {
     let folder = TempDir::new().unwrap();
     let tokens = file(&folder, "tokens", "\u{feff}# the old one\r\nsesame-1\r\n\r\n  sesame-2  ");
     let mut command = binary();
-    command.env("RUST_LOG", "trace");
+    command.env("RUST_LOG", "trace,h2=loud");
     let mut server = Server::start_with(command, &["--token-file", &tokens]);
+    assert_eq!(server.start_up[0]["directive"], "h2=loud");
     let connection = Connection::to(&server).await;
     let call = async |path: &str, token: &str, request: &crate::proto::RunRequest| {
         let mut call = connection.open(path, &[("authorization", token)]).await;
