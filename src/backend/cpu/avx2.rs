@@ -1,15 +1,14 @@
-//! The routines that use AVX2. Each needs a processor that has it, and valid runs or a valid grid.
+//! The copies that use AVX2. Each needs a processor that has it, and valid runs or columns.
 #![allow(unsafe_code)]
 
-use std::{arch::x86_64::*, ops::Range, ptr, sync::OnceLock};
+use std::{arch::x86_64::*, ops::Range, ptr};
 
 use super::{
     columns::{self, Column, Shape},
     runs::{self, Run, Walk},
     shuffles::{BLOCK, MAX_ROW_BYTES, Spot, Vector},
-    weave::{Grid, Lanes},
+    transposes::blocks,
 };
-use crate::plan::Direction;
 
 #[target_feature(enable = "avx2")]
 pub unsafe fn copy(walk: impl Walk, bytes: usize) {
@@ -28,6 +27,33 @@ pub unsafe fn columns(shape: Shape, columns: &[Column], wide_stride: usize, rows
 pub unsafe fn stream(walk: impl Walk, bytes: usize) {
     // SAFETY: the caller vouches for the runs.
     unsafe { walk.each(bytes, Streaming) }
+}
+
+/// Copies runs of 64 bytes or more, for a processor on which that is faster than [`stream`].
+#[target_feature(enable = "avx2")]
+pub unsafe fn copy_asking_ahead<W: Walk>(walk: W, bytes: usize) {
+    // SAFETY: the caller vouches for the runs.
+    unsafe { walk.each(bytes, AskingAhead { reads_on: W::READS_ON }) }
+}
+
+#[derive(Clone, Copy)]
+struct AskingAhead {
+    reads_on: bool,
+}
+
+impl Run for AskingAhead {
+    #[inline(always)]
+    unsafe fn copy(self, src: *const u8, dst: *mut u8, bytes: usize) {
+        const AHEAD_BYTES: usize = 2048;
+        for at in blocks(0, bytes, 64) {
+            if self.reads_on || at + AHEAD_BYTES < bytes {
+                runs::prefetch(src.wrapping_add(at + AHEAD_BYTES));
+            }
+            runs::prefetch(dst.wrapping_add(at + AHEAD_BYTES));
+            // SAFETY: every block is within the run.
+            unsafe { ptr::copy_nonoverlapping(src.add(at), dst.add(at), 64) };
+        }
+    }
 }
 
 /// Orders streaming stores before whatever this thread does next.
@@ -61,166 +87,6 @@ impl Run for Streaming {
             }
         }
     }
-}
-
-/// Moves the grid with vector shuffles, or returns false if its shape does not suit them.
-///
-/// Both routines hold 32 bytes of a lane in a vector. Its halves belong to two groups of wide
-/// rows, and never mix, since AVX2 shuffles only within halves.
-#[target_feature(enable = "avx2")]
-pub unsafe fn transpose(grid: Grid<impl Lanes>) -> bool {
-    let row_bytes = grid.lane_count * grid.width;
-    if !matches!(grid.width, 1 | 2 | 4 | 8) || grid.rows * grid.width < 32 {
-        return false;
-    }
-    // SAFETY: each routine's conditions on the shape are checked here.
-    unsafe {
-        match (grid.width, grid.lane_count) {
-            (1, 16..) => by_squares::<1, 16>(grid),
-            (2, 8..) => by_squares::<2, 8>(grid),
-            (4, 4..) => by_squares::<4, 4>(grid),
-            (8, 2..) => by_squares::<8, 2>(grid),
-            _ if row_bytes != grid.wide_stride => return false,
-            // A constant count lets the compiler keep the masks in registers.
-            (_, 2) => by_masks(grid, 2),
-            (_, 3) => by_masks(grid, 3),
-            (_, 4) => by_masks(grid, 4),
-            (_, 8) => by_masks(grid, 8),
-            (_, lanes) => by_masks(grid, lanes),
-        }
-    }
-    true
-}
-
-/// The starts of blocks that cover `first..end`. The last steps back to stay within `0..end`,
-/// and so writes some bytes a second time, with the same values.
-#[inline(always)]
-fn blocks(first: usize, end: usize, block: usize) -> impl Iterator<Item = usize> {
-    (0..(end - first).div_ceil(block)).map(move |at| (first + at * block).min(end - block))
-}
-
-/// Transposes squares of `N` by `N` elements of `W` bytes, two at a time, where `N * W` is 16.
-/// Needs `N` lanes and `2N` rows at least.
-#[inline(always)]
-unsafe fn by_squares<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
-    let (tile_rows, rows_ahead) = (grid.tile_rows(), grid.rows_ahead());
-    let stride = grid.wide_stride;
-    for first_row in (0..grid.rows).step_by(tile_rows) {
-        let end_row = grid.rows.min(first_row + tile_rows);
-        for lane in blocks(0, grid.lane_count, N) {
-            grid.prefetch(lane..lane + N, first_row + rows_ahead, tile_rows);
-            let lanes: [*mut u8; N] = std::array::from_fn(|at| grid.in_lane(lane + at, 0));
-            for row in blocks(first_row, end_row, 2 * N) {
-                let wide = grid.in_wide(lane, row);
-                // SAFETY: lanes `lane..lane + N` and rows `row..row + 2N` are within the grid.
-                unsafe {
-                    let mut square = [_mm256_setzero_si256(); N];
-                    for (at, vector) in square.iter_mut().enumerate() {
-                        *vector = match grid.direction {
-                            Direction::Join => _mm256_loadu_si256(lanes[at].add(row * W).cast()),
-                            Direction::Split => _mm256_loadu2_m128i(
-                                wide.add((at + N) * stride).cast(),
-                                wide.add(at * stride).cast(),
-                            ),
-                        };
-                    }
-                    for (at, vector) in transposed::<W, N>(square).into_iter().enumerate() {
-                        match grid.direction {
-                            Direction::Join => _mm256_storeu2_m128i(
-                                wide.add((at + N) * stride).cast(),
-                                wide.add(at * stride).cast(),
-                                vector,
-                            ),
-                            Direction::Split => {
-                                _mm256_storeu_si256(lanes[at].add(row * W).cast(), vector)
-                            }
-                        }
-                    }
-                }
-            }
-        }
-    }
-}
-
-/// Zipping the first half of the vectors with the second, log2(N) times, transposes them.
-#[inline(always)]
-unsafe fn transposed<const W: usize, const N: usize>(mut square: [__m256i; N]) -> [__m256i; N] {
-    for _ in 0..N.ilog2() {
-        let before = square;
-        for at in 0..N / 2 {
-            let (a, b) = (before[at], before[at + N / 2]);
-            // SAFETY: the caller vouches for AVX2.
-            (square[2 * at], square[2 * at + 1]) = unsafe {
-                match W {
-                    1 => (_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)),
-                    2 => (_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)),
-                    4 => (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)),
-                    _ => (_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b)),
-                }
-            };
-        }
-    }
-    square
-}
-
-/// For wide rows that are packed and under 16 bytes, as RGB pixels are. Sixteen bytes of each lane
-/// then fill `lanes` whole vectors of rows, each of which is picked out of the others by masks.
-#[inline(always)]
-unsafe fn by_masks(grid: Grid<impl Lanes>, lanes: usize) {
-    let masks = &masks(grid.direction, lanes, grid.width)[..lanes * lanes];
-    let mut starts = [ptr::null_mut(); 16];
-    (0..lanes).for_each(|lane| starts[lane] = grid.in_lane(lane, 0));
-    for offset in blocks(0, grid.rows * grid.width, 32) {
-        // SAFETY: 32 bytes from `offset` are within each lane, and the same rows take
-        // `32 * lanes` bytes from `offset * lanes` on the wide side.
-        unsafe {
-            let wide = grid.wide.add(offset * lanes);
-            let halves = |at: usize| {
-                (wide.add((lanes + at) * 16).cast::<__m128i>(), wide.add(at * 16).cast::<__m128i>())
-            };
-            let mut loaded = [std::mem::MaybeUninit::uninit(); 16];
-            for at in 0..lanes {
-                loaded[at].write(match grid.direction {
-                    Direction::Join => _mm256_loadu_si256(starts[at].add(offset).cast()),
-                    Direction::Split => _mm256_loadu2_m128i(halves(at).0, halves(at).1),
-                });
-            }
-            for to in 0..lanes {
-                let mut vector = _mm256_setzero_si256();
-                for from in 0..lanes {
-                    let mask = _mm256_loadu_si256(masks[to * lanes + from].as_ptr().cast());
-                    vector = _mm256_or_si256(
-                        vector,
-                        _mm256_shuffle_epi8(loaded[from].assume_init(), mask),
-                    );
-                }
-                match grid.direction {
-                    Direction::Join => _mm256_storeu2_m128i(halves(to).0, halves(to).1, vector),
-                    Direction::Split => _mm256_storeu_si256(starts[to].add(offset).cast(), vector),
-                }
-            }
-        }
-    }
-}
-
-/// Entry `to * lanes + from` picks the bytes that output vector `to` takes from input vector `from`.
-fn masks(direction: Direction, lanes: usize, width: usize) -> &'static [[u8; 32]] {
-    type Masks = OnceLock<Vec<[u8; 32]>>;
-    static BUILT: [[[Masks; 16]; 3]; 2] =
-        [const { [const { [const { OnceLock::new() }; 16] }; 3] }; 2];
-    BUILT[direction as usize][width.ilog2() as usize][lanes].get_or_init(|| {
-        // A mask byte with its top bit set gives zero.
-        let mut masks = vec![[0x80; 32]; lanes * lanes];
-        for byte in 0..16 * lanes {
-            let element = byte / width;
-            let wide = (byte / 16, byte % 16);
-            let lane = (element % lanes, element / lanes * width + byte % width);
-            let (to, from) = if direction == Direction::Join { (wide, lane) } else { (lane, wide) };
-            let mask = &mut masks[to.0 * lanes + from.0];
-            (mask[to.1], mask[to.1 + 16]) = (from.1 as u8, from.1 as u8);
-        }
-        masks
-    })
 }
 
 /// Moves rows two blocks at a time, and so needs that many at least. The columns must fill the wide

@@ -8,6 +8,8 @@ mod isa;
 mod runs;
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX2 runs them"))]
 mod shuffles;
+#[cfg(target_arch = "x86_64")]
+mod transposes;
 mod tuning;
 mod weave;
 
@@ -28,16 +30,20 @@ const PART_BYTES: u64 = 1 << 20;
 #[derive(Clone, Copy, Debug)]
 pub struct Cpu {
     pub isa: Isa,
-    /// Outputs of this size or more are written past the cache, which they would only flush.
+    /// Outputs of this size or more are written past the cache, which they would only flush, or where
+    /// that is slow, asked for ahead of their writing.
     pub streaming_bytes: u64,
     pub part_bytes: u64,
 }
 
 impl Cpu {
     pub fn detect() -> Self {
+        let isa = Isa::detect();
         Self {
-            isa: Isa::detect(),
-            streaming_bytes: isa::last_level_cache_bytes() / 4,
+            isa,
+            // A copy that asks ahead leaves its output in cache, and so can be used sooner.
+            streaming_bytes: isa::last_level_cache_bytes()
+                / if isa.slow_streaming { 16 } else { 4 },
             part_bytes: PART_BYTES,
         }
     }

@@ -4,7 +4,10 @@
 //! write to be valid and not to overlap.
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::{
+    ptr,
+    sync::atomic::{Ordering, compiler_fence},
+};
 
 use super::Isa;
 use crate::plan::{BLANK, Fill};
@@ -15,8 +18,14 @@ const LIBRARY_BYTES: usize = 2048;
 const MIN_STREAMING_BYTES: usize = 512;
 /// How far ahead of its copying a gather asks for rows, in cache lines.
 const PREFETCH_LINES: usize = 96;
+/// How far ahead of their writing runs with gaps between them are asked for.
+const RUNS_AHEAD: usize = 6;
 /// Rows of this size in all stay in the second-level cache from being asked for until they are copied.
 const SHORT_GATHER_BYTES: usize = 192 << 10;
+
+/// The cache levels that a prefetch can ask for: the first, and the second.
+const NEAR: i32 = 3;
+const FAR: i32 = 2;
 
 /// How one job's copies are made.
 #[derive(Clone, Copy)]
@@ -48,6 +57,10 @@ pub struct Indexed<'a> {
 
 /// A way of visiting runs.
 pub trait Walk: Copy {
+    /// Whether the bytes that follow a run's source are likely to be read too.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX2 asks"))]
+    const READS_ON: bool;
+
     unsafe fn each(self, bytes: usize, run: impl Run);
 }
 
@@ -57,9 +70,19 @@ pub trait Run: Copy {
 }
 
 impl Walk for Strided {
+    const READS_ON: bool = true;
+
     #[inline(always)]
     unsafe fn each(self, bytes: usize, run: impl Run) {
+        let sparse = is_sparse(bytes, self.dst_stride);
         for at in 0..self.count {
+            if sparse {
+                ask_for::<NEAR>(
+                    self.dst.wrapping_add((at + RUNS_AHEAD) * self.dst_stride),
+                    bytes,
+                    false,
+                );
+            }
             // SAFETY: the caller vouches for each of the runs.
             unsafe {
                 run.copy(
@@ -73,24 +96,33 @@ impl Walk for Strided {
 }
 
 impl Walk for Indexed<'_> {
+    const READS_ON: bool = false;
+
     #[inline(always)]
     unsafe fn each(self, bytes: usize, run: impl Run) {
         // The hardware takes over within a long row, once it has seen the start.
         let wanted = bytes.min(1024);
-        let lines = |row: u64, ask: fn(*const u8)| {
-            let start = self.src.wrapping_add((row as usize).wrapping_mul(self.src_stride));
-            (0..wanted).step_by(64).for_each(|offset| ask(start.wrapping_add(offset)));
-            ask(start.wrapping_add(wanted).wrapping_sub(1));
-        };
+        let aligned = (self.src.addr() | self.src_stride).is_multiple_of(64);
+        let start = |row: u64| self.src.wrapping_add((row as usize).wrapping_mul(self.src_stride));
         // A short gather asks for all its rows first, which overlaps their page walks best.
         let short = wanted >= 64 && self.index.len() * wanted <= SHORT_GATHER_BYTES;
         if short {
-            self.index.iter().for_each(|&row| lines(row, prefetch_far));
+            for &row in self.index {
+                ask_for::<FAR>(start(row), wanted, aligned);
+            }
         }
         let ahead = if short { 8 } else { PREFETCH_LINES / wanted.div_ceil(64).max(1) };
+        let sparse = is_sparse(bytes, self.dst_stride);
         for (at, &row) in self.index.iter().enumerate() {
+            if sparse {
+                ask_for::<NEAR>(
+                    self.dst.wrapping_add((at + RUNS_AHEAD) * self.dst_stride),
+                    bytes,
+                    false,
+                );
+            }
             if let Some(&later) = self.index.get(at + ahead) {
-                lines(later, prefetch);
+                ask_for::<NEAR>(start(later), wanted, aligned);
             }
             // SAFETY: the caller vouches for each destination, and for each row that is not blank.
             unsafe {
@@ -104,16 +136,37 @@ impl Walk for Indexed<'_> {
     }
 }
 
+/// Whether runs are written with gaps that the hardware cannot follow, as a fused program's bands are.
+#[inline(always)]
+fn is_sparse(bytes: usize, stride: usize) -> bool {
+    (128..MIN_STREAMING_BYTES).contains(&bytes) && stride > bytes
+}
+
+/// Asks for every line of a run, which takes one more unless it is known to start on a line.
+#[inline(always)]
+fn ask_for<const LOCALITY: i32>(start: *const u8, bytes: usize, aligned: bool) {
+    let mut at = 0;
+    while at < bytes {
+        hint::<LOCALITY>(start.wrapping_add(at));
+        // Without this the compiler unrolls the loop, which costs a short run more than it saves.
+        compiler_fence(Ordering::SeqCst);
+        at += 64;
+    }
+    if !aligned {
+        hint::<LOCALITY>(start.wrapping_add(bytes).wrapping_sub(1));
+    }
+}
+
 /// Asks for a line that is about to be used.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
-    hint::<3>(address);
+    hint::<NEAR>(address);
 }
 
 /// Asks for a line that would only crowd the first-level cache until it is used.
 #[inline(always)]
 pub fn prefetch_far(address: *const u8) {
-    hint::<2>(address);
+    hint::<FAR>(address);
 }
 
 #[inline(always)]
@@ -171,7 +224,7 @@ impl Run for Blocks {
             while at < last {
                 ptr::copy_nonoverlapping(src.add(at), dst.add(at), 64);
                 // Without this the compiler turns the loop back into a library call.
-                std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+                compiler_fence(Ordering::SeqCst);
                 at += 64;
             }
             ptr::copy_nonoverlapping(src.add(last), dst.add(last), 64);
@@ -195,6 +248,7 @@ pub unsafe fn copy(mode: Mode, walk: impl Walk, bytes: usize) {
         #[cfg(target_arch = "x86_64")]
         if mode.isa.has_avx2() {
             return match mode.streaming && bytes >= MIN_STREAMING_BYTES {
+                true if mode.isa.slow_streaming => super::avx2::copy_asking_ahead(walk, bytes),
                 true => super::avx2::stream(walk, bytes),
                 false => super::avx2::copy(walk, bytes),
             };
@@ -244,7 +298,10 @@ pub(super) unsafe fn by_length(walk: impl Walk, bytes: usize) {
             32 => walk.each(32, Exact::<32>),
             33..64 => walk.each(bytes, Pair::<32>),
             64 => walk.each(64, Exact::<64>),
-            65..=128 => walk.each(bytes, Pair::<64>),
+            65..128 => walk.each(bytes, Pair::<64>),
+            // The usual widths of an embedding. As constants, they leave no loop within a row.
+            128 => walk.each(128, Pair::<64>),
+            256 => walk.each(256, Blocks),
             129..LIBRARY_BYTES => walk.each(bytes, Blocks),
             _ => walk.each(bytes, Library),
         }

@@ -3,23 +3,14 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
-
-use super::{
-    columns::{self, Column},
-    runs::{self, Mode, Strided},
-};
+use super::runs::{self, Mode, Strided};
 use crate::plan::Direction;
 
+pub const LINE_BYTES: usize = 64;
 /// Repays setting up the copy of one lane.
 const MIN_TILE_ROWS: usize = 16;
-/// So few lanes the hardware prefetches by itself.
-const FOLLOWED_LANES: usize = 8;
 /// How far ahead of their copying tiles are asked for, if they are smaller than this.
 const LOOKAHEAD_BYTES: usize = 3 << 10;
-
-/// Up to this many lanes of whole vectors, as between blocked layouts, are copied as plain columns.
-const MAX_COLUMNS: usize = 32;
 
 /// Where each lane starts. The pointers are written through only when splitting.
 pub trait Lanes: Copy {
@@ -54,7 +45,7 @@ pub struct Spaced {
 /// Larger tiles ask for more lines at once than the processor can have on their way.
 impl Lanes for Spaced {
     const TILE_BYTES: usize = 1 << 10;
-    const LANE_BYTES: usize = 64;
+    const LANE_BYTES: usize = LINE_BYTES;
     const PREFETCHED: bool = true;
 
     #[inline(always)]
@@ -91,13 +82,16 @@ impl<L: Lanes> Grid<L> {
     #[inline(always)]
     pub fn prefetch(&self, lanes: Range<usize>, row: usize, tile_rows: usize) {
         let lines = |start: *mut u8, bytes: usize| {
-            (0..bytes).step_by(64).for_each(|at| runs::prefetch(start.wrapping_add(at)))
+            (0..bytes).step_by(LINE_BYTES).for_each(|at| runs::prefetch(start.wrapping_add(at)))
         };
         let (row_bytes, share) = (self.lane_count * self.width, tile_rows * self.width);
         if L::PREFETCHED && row_bytes == self.wide_stride {
             lines(self.in_wide(0, row).wrapping_add(lanes.start * share), lanes.len() * share);
+        } else if L::PREFETCHED && self.wide_stride <= LINE_BYTES && lanes.start == 0 {
+            // Part of a block of channels still touches every line.
+            lines(self.in_wide(0, row), tile_rows * self.wide_stride);
         }
-        if L::PREFETCHED && self.lane_count > FOLLOWED_LANES {
+        if L::PREFETCHED {
             lanes.for_each(|lane| lines(self.in_lane(lane, row), share));
         }
     }
@@ -110,8 +104,7 @@ impl<L: Lanes> Grid<L> {
     }
 
     /// How many rows past the start of the tile at hand lies the one to ask for.
-    pub fn rows_ahead(&self) -> usize {
-        let tile_rows = self.tile_rows();
+    pub fn rows_ahead(&self, tile_rows: usize) -> usize {
         (LOOKAHEAD_BYTES / (tile_rows * self.lane_count * self.width)).max(1) * tile_rows
     }
 }
@@ -120,27 +113,11 @@ impl<L: Lanes> Grid<L> {
 pub unsafe fn transpose(mode: Mode, grid: Grid<impl Lanes>) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: an `Isa` has AVX2 only where it was detected; the caller vouches for the grid.
-    if mode.isa.has_avx2() && unsafe { super::avx2::transpose(grid) } {
+    if mode.isa.has_avx2() && unsafe { super::transposes::transpose(grid) } {
         return;
     }
-    if grid.width >= 32 && grid.lane_count <= MAX_COLUMNS {
-        let column = |lane| Column {
-            lane: grid.in_lane(lane, 0),
-            wide: grid.in_wide(lane, 0),
-            width: grid.width,
-        };
-        let all: SmallVec<[Column; MAX_COLUMNS]> = (0..grid.lane_count).map(column).collect();
-        let prefetch_wide = grid.lane_count * grid.width == grid.wide_stride;
-        let shape = columns::Shape {
-            direction: grid.direction,
-            tile_rows: 8,
-            lookahead: all.len(),
-            prefetch_wide,
-        };
-        // SAFETY: the columns are the grid's lanes.
-        return unsafe { columns::copy(mode.isa, shape, &all, grid.wide_stride, grid.rows) };
-    }
-    let (tile_rows, rows_ahead) = (grid.tile_rows(), grid.rows_ahead());
+    let tile_rows = grid.tile_rows();
+    let rows_ahead = grid.rows_ahead(tile_rows);
     for row in (0..grid.rows).step_by(tile_rows) {
         let count = tile_rows.min(grid.rows - row);
         for lane in 0..grid.lane_count {

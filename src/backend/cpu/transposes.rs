@@ -1,0 +1,221 @@
+//! Moves a grid with AVX2. Each routine needs a processor that has it, and a valid grid.
+#![allow(unsafe_code)]
+
+use std::{arch::x86_64::*, ptr, sync::OnceLock};
+
+use super::weave::{Grid, LINE_BYTES, Lanes};
+use crate::plan::Direction;
+
+/// Moves the grid with vector shuffles, or returns false if its shape does not suit them.
+///
+/// The routines hold 32 bytes of a lane in a vector. Its halves belong to two groups of wide
+/// rows, and never mix, since AVX2 shuffles only within halves.
+#[target_feature(enable = "avx2")]
+pub unsafe fn transpose(grid: Grid<impl Lanes>) -> bool {
+    let row_bytes = grid.lane_count * grid.width;
+    if !matches!(grid.width, 1 | 2 | 4 | 8 | 16 | 32 | 64 | 128) || grid.rows * grid.width < 32 {
+        return false;
+    }
+    // SAFETY: each routine's conditions on the shape are checked here.
+    unsafe {
+        match (grid.width, grid.lane_count) {
+            (1, 16..) => by_vectors::<1, 16, _>(grid),
+            (2, 8..) => by_vectors::<2, 8, _>(grid),
+            (4, 4..) => by_vectors::<4, 4, _>(grid),
+            (8, 2..) => by_vectors::<8, 2, _>(grid),
+            (16, _) => by_vectors::<16, 1, _>(grid),
+            (32, _) => by_vectors::<32, 1, _>(grid),
+            (64, _) => by_vectors::<64, 1, _>(grid),
+            (128, _) => by_vectors::<128, 1, _>(grid),
+            _ if row_bytes != grid.wide_stride => return false,
+            // A constant count lets the compiler keep the masks in registers.
+            (_, 2) => by_masks(grid, 2),
+            (_, 3) => by_masks(grid, 3),
+            (_, 4) => by_masks(grid, 4),
+            (_, 8) => by_masks(grid, 8),
+            (_, lanes) => by_masks(grid, lanes),
+        }
+    }
+    true
+}
+
+/// The starts of blocks that cover `first..end`. The last steps back to stay within `0..end`,
+/// and so writes some bytes a second time, with the same values.
+#[inline(always)]
+pub fn blocks(first: usize, end: usize, block: usize) -> impl Iterator<Item = usize> {
+    (0..(end - first).div_ceil(block)).map(move |at| (first + at * block).min(end - block))
+}
+
+/// For `N` lanes or more of `W` bytes, where `N * W` is 16 or else `N` is 1.
+#[inline(always)]
+unsafe fn by_vectors<const W: usize, const N: usize, L: Lanes>(grid: Grid<L>) {
+    // SAFETY: the caller vouches for the grid, and `by_lines` gets a whole tile or more.
+    unsafe {
+        // With a constant direction, the compiler leaves no branch in the loops.
+        match grid.direction {
+            _ if !L::PREFETCHED || grid.rows < line_rows(W) => by_tiles::<W, N>(grid),
+            Direction::Join => {
+                by_lines::<W, N>(Grid { direction: Direction::Join, width: W, ..grid })
+            }
+            Direction::Split => {
+                by_lines::<W, N>(Grid { direction: Direction::Split, width: W, ..grid })
+            }
+        }
+    }
+}
+
+/// Visits each lane for long, in tiles that stay in cache. Needs 32 bytes of each at least.
+#[inline(always)]
+unsafe fn by_tiles<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
+    let tile_rows = grid.tile_rows();
+    for first_row in (0..grid.rows).step_by(tile_rows) {
+        let end_row = grid.rows.min(first_row + tile_rows);
+        for lane in blocks(0, grid.lane_count, N) {
+            let lanes: [*mut u8; N] = std::array::from_fn(|at| grid.in_lane(lane + at, 0));
+            for row in blocks(first_row, end_row, (32 / W).max(1)) {
+                let in_lane = |at: usize| lanes[at].wrapping_add(row * W);
+                // SAFETY: these lanes and rows are within the grid.
+                unsafe { block::<W, N>(&grid, in_lane, grid.in_wide(lane, row)) };
+            }
+        }
+    }
+}
+
+/// The rows of a tile of [`by_lines`]. Wide elements get several lines, or else lanes that share
+/// their cache sets would evict what was asked for.
+const fn line_rows(width: usize) -> usize {
+    match width {
+        ..4 => LINE_BYTES / width,
+        4..32 => 16,
+        _ => 512 / width,
+    }
+}
+
+/// Takes a cache line of each lane in turn, and for each asks for a later line on either side. This
+/// is bound by memory only while its loops are short and of a constant length.
+#[inline(always)]
+unsafe fn by_lines<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
+    let (tile_rows, block_rows) = (line_rows(W), (32 / W).max(1));
+    let rows_ahead = grid.rows_ahead(tile_rows);
+    for first_row in blocks(0, grid.rows, tile_rows) {
+        for lane in blocks(0, grid.lane_count, N) {
+            grid.prefetch(lane..lane + N, first_row + rows_ahead, tile_rows);
+            for row in (0..tile_rows / block_rows).map(|at| first_row + at * block_rows) {
+                let in_lane = |at: usize| grid.in_lane(lane + at, row);
+                // SAFETY: these lanes and rows are within the grid.
+                unsafe { block::<W, N>(&grid, in_lane, grid.in_wide(lane, row)) };
+            }
+        }
+    }
+}
+
+/// Moves 32 bytes of each of `N` lanes, as two squares of `N` by `N` elements, or one wider element.
+#[inline(always)]
+unsafe fn block<const W: usize, const N: usize>(
+    &Grid { direction, wide_stride, .. }: &Grid<impl Lanes>,
+    in_lane: impl Fn(usize) -> *mut u8,
+    wide: *mut u8,
+) {
+    let row = |at: usize| wide.wrapping_add(at * wide_stride).cast::<__m128i>();
+    // SAFETY: the caller vouches for AVX2, and for these bytes on both sides.
+    unsafe {
+        if W >= 32 {
+            let (src, dst) = direction.orient(in_lane(0), wide);
+            return ptr::copy_nonoverlapping(src, dst, W);
+        }
+        let mut square = [_mm256_setzero_si256(); N];
+        for (at, vector) in square.iter_mut().enumerate() {
+            *vector = match direction {
+                Direction::Join => _mm256_loadu_si256(in_lane(at).cast()),
+                Direction::Split => _mm256_loadu2_m128i(row(at + N), row(at)),
+            };
+        }
+        for (at, vector) in transposed::<W, N>(square).into_iter().enumerate() {
+            match direction {
+                Direction::Join => _mm256_storeu2_m128i(row(at + N), row(at), vector),
+                Direction::Split => _mm256_storeu_si256(in_lane(at).cast(), vector),
+            }
+        }
+    }
+}
+
+/// Zipping the first half of the vectors with the second, log2(N) times, transposes them.
+#[inline(always)]
+unsafe fn transposed<const W: usize, const N: usize>(mut square: [__m256i; N]) -> [__m256i; N] {
+    for _ in 0..N.ilog2() {
+        let before = square;
+        for at in 0..N / 2 {
+            let (a, b) = (before[at], before[at + N / 2]);
+            // SAFETY: the caller vouches for AVX2.
+            (square[2 * at], square[2 * at + 1]) = unsafe {
+                match W {
+                    1 => (_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)),
+                    2 => (_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)),
+                    4 => (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)),
+                    _ => (_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b)),
+                }
+            };
+        }
+    }
+    square
+}
+
+/// For wide rows that are packed and under 16 bytes, as RGB pixels are. Sixteen bytes of each lane
+/// then fill `lanes` whole vectors of rows, each of which is picked out of the others by masks.
+#[inline(always)]
+unsafe fn by_masks(grid: Grid<impl Lanes>, lanes: usize) {
+    let masks = &masks(grid.direction, lanes, grid.width)[..lanes * lanes];
+    let mut starts = [ptr::null_mut(); 16];
+    (0..lanes).for_each(|lane| starts[lane] = grid.in_lane(lane, 0));
+    for offset in blocks(0, grid.rows * grid.width, 32) {
+        // SAFETY: 32 bytes from `offset` are within each lane, and the same rows take
+        // `32 * lanes` bytes from `offset * lanes` on the wide side.
+        unsafe {
+            let wide = grid.wide.add(offset * lanes);
+            let halves = |at: usize| {
+                (wide.add((lanes + at) * 16).cast::<__m128i>(), wide.add(at * 16).cast::<__m128i>())
+            };
+            let mut loaded = [std::mem::MaybeUninit::uninit(); 16];
+            for at in 0..lanes {
+                loaded[at].write(match grid.direction {
+                    Direction::Join => _mm256_loadu_si256(starts[at].add(offset).cast()),
+                    Direction::Split => _mm256_loadu2_m128i(halves(at).0, halves(at).1),
+                });
+            }
+            for to in 0..lanes {
+                let mut vector = _mm256_setzero_si256();
+                for from in 0..lanes {
+                    let mask = _mm256_loadu_si256(masks[to * lanes + from].as_ptr().cast());
+                    vector = _mm256_or_si256(
+                        vector,
+                        _mm256_shuffle_epi8(loaded[from].assume_init(), mask),
+                    );
+                }
+                match grid.direction {
+                    Direction::Join => _mm256_storeu2_m128i(halves(to).0, halves(to).1, vector),
+                    Direction::Split => _mm256_storeu_si256(starts[to].add(offset).cast(), vector),
+                }
+            }
+        }
+    }
+}
+
+/// Entry `to * lanes + from` picks the bytes that output vector `to` takes from input vector `from`.
+fn masks(direction: Direction, lanes: usize, width: usize) -> &'static [[u8; 32]] {
+    type Masks = OnceLock<Vec<[u8; 32]>>;
+    static BUILT: [[[Masks; 16]; 3]; 2] =
+        [const { [const { [const { OnceLock::new() }; 16] }; 3] }; 2];
+    BUILT[direction as usize][width.ilog2() as usize][lanes].get_or_init(|| {
+        // A mask byte with its top bit set gives zero.
+        let mut masks = vec![[0x80; 32]; lanes * lanes];
+        for byte in 0..16 * lanes {
+            let element = byte / width;
+            let wide = (byte / 16, byte % 16);
+            let lane = (element % lanes, element / lanes * width + byte % width);
+            let (to, from) = if direction == Direction::Join { (wide, lane) } else { (lane, wide) };
+            let mask = &mut masks[to.0 * lanes + from.0];
+            (mask[to.1], mask[to.1 + 16]) = (from.1 as u8, from.1 as u8);
+        }
+        masks
+    })
+}
