@@ -180,7 +180,8 @@ impl Pump<'_> {
             let room = self.stream.capacity().min(data.len());
             if room > 0 {
                 self.pace.moved(room as u64);
-                self.stream.send_data(Queued::new(data.split_to(room), self.link), false)?;
+                self.stream
+                    .send_data(Queued::new(data.split_to(room), &self.link.traffic), false)?;
             } else if let Poll::Ready(change) = self.stream.poll_capacity(cx) {
                 change.ok_or(Reason::CANCEL)??;
             } else {

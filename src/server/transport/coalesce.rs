@@ -1,7 +1,8 @@
-//! Gathers small writes into one system call.
+//! Gathers writes into one system call.
 //!
 //! h2 flushes after every data frame of 256 bytes or more, which makes a write for each small
 //! reply. This socket ignores those flushes. The connection flushes it when h2 has nothing more to do.
+//! One large piece of a reply waits too, uncopied, so that the trailers behind it go in the same write.
 
 use std::{
     cell::RefCell,
@@ -11,29 +12,40 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use bytes::Buf;
 use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// Beyond this, copying costs more than the system call that it saves.
-const MAX_GATHERED_BYTES: usize = 64 << 10;
+use super::link::{LARGE_PIECE_BYTES, Queued, Traffic};
+
+const MAX_GATHERED_BYTES: usize = LARGE_PIECE_BYTES;
 
 pub struct Coalesced<S>(Rc<RefCell<State<S>>>);
 
 struct State<S> {
     socket: S,
     gathered: Vec<u8>,
+    /// The large piece, and how many of the gathered bytes go before it.
+    held: Option<(Queued, usize)>,
+    traffic: Rc<Traffic>,
 }
 
 impl<S: AsyncWrite + Unpin> Coalesced<S> {
     /// Two handles: one for h2, and one to flush with.
     pub fn pair(socket: S) -> (Self, Self) {
-        let state = Rc::new(RefCell::new(State { socket, gathered: Vec::new() }));
+        Self::for_replies(socket, Rc::default())
+    }
+
+    /// A pair that can hold the large pieces that are queued on `traffic`.
+    pub(super) fn for_replies(socket: S, traffic: Rc<Traffic>) -> (Self, Self) {
+        let state =
+            Rc::new(RefCell::new(State { socket, gathered: Vec::new(), held: None, traffic }));
         (Self(Rc::clone(&state)), Self(state))
     }
 
     pub fn poll_send(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let state = &mut *self.0.borrow_mut();
-        while !state.gathered.is_empty() {
+        while !state.gathered.is_empty() || state.held.is_some() {
             ready!(state.poll_write_through(cx, &[]))?;
         }
         Pin::new(&mut state.socket).poll_flush(cx)
@@ -47,16 +59,36 @@ impl<S: AsyncWrite + Unpin> State<S> {
         cx: &mut Context<'_>,
         more: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let slices: SmallVec<[IoSlice<'_>; 4]> =
-            [IoSlice::new(&self.gathered)].into_iter().chain(more.iter().copied()).collect();
-        let written = ready!(Pin::new(&mut self.socket).poll_write_vectored(cx, &slices))?;
+        let (held, at) =
+            self.held.as_ref().map_or((&[][..], 0), |(held, at)| (held.as_slice(), *at));
+        let own = [&self.gathered[..at], held, &self.gathered[at..]].map(IoSlice::new);
+        let slices: SmallVec<[IoSlice<'_>; 6]> =
+            own.iter().chain(more).filter(|slice| !slice.is_empty()).copied().collect();
+        let mut written = ready!(Pin::new(&mut self.socket).poll_write_vectored(cx, &slices))?;
         drop(slices);
         if written == 0 {
             return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
         }
+        if let Some((held, before)) = &mut self.held {
+            let of_held = written.saturating_sub(*before).min(held.remaining());
+            held.advance(of_held);
+            *before = before.saturating_sub(written);
+            written -= of_held;
+            self.held.take_if(|(held, _)| !held.has_remaining());
+        }
         let own = written.min(self.gathered.len());
         self.gathered.drain(..own);
         Poll::Ready(Ok(written - own))
+    }
+
+    /// Takes a write whose last slice is a large piece of a reply, unless one is waiting already.
+    fn hold(&mut self, slices: &[IoSlice<'_>], length: usize) -> Option<()> {
+        let (last, others) = slices.split_last().filter(|_| self.held.is_none())?;
+        let before = Some(self.gathered.len() + length - last.len());
+        let before = before.filter(|&bytes| bytes <= MAX_GATHERED_BYTES)?;
+        self.held = Some((self.traffic.share(last)?, before));
+        others.iter().for_each(|slice| self.gathered.extend_from_slice(slice));
+        Some(())
     }
 }
 
@@ -86,6 +118,9 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Coalesced<S> {
     ) -> Poll<io::Result<usize>> {
         let state = &mut *self.0.borrow_mut();
         let length: usize = slices.iter().map(|slice| slice.len()).sum();
+        if length > MAX_GATHERED_BYTES && state.hold(slices, length).is_some() {
+            return Poll::Ready(Ok(length));
+        }
         while state.gathered.len() + length > MAX_GATHERED_BYTES {
             if let written @ 1.. = ready!(state.poll_write_through(cx, slices))? {
                 return Poll::Ready(Ok(written));
@@ -111,8 +146,9 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Coalesced<S> {
 
 #[cfg(test)]
 mod tests {
-    use std::future::poll_fn;
+    use std::{cell::Cell, future::poll_fn};
 
+    use bytes::Bytes;
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
     use super::*;
@@ -120,22 +156,35 @@ mod tests {
     #[tokio::test]
     async fn writes_of_any_size_arrive_in_order_through_a_narrow_socket() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let sent: Vec<u8> = (0..2_000_000).map(|_| rng.u8(..)).collect();
+        let sent: Bytes = (0..4_000_000).map(|_| rng.u8(..)).collect();
         let (near, mut far) = tokio::io::duplex(10_000);
-        let (mut socket, flusher) = Coalesced::pair(near);
+        let (traffic, mut held, mut queued_bytes) = (Rc::default(), 0, 0);
+        let (mut socket, flusher) = Coalesced::for_replies(near, Rc::clone(&traffic));
         let write = async {
-            let mut rest = &sent[..];
+            let mut rest = sent.clone();
             while !rest.is_empty() {
                 let most = if rng.bool() { 300 } else { 3 * MAX_GATHERED_BYTES };
-                socket
-                    .write_all(rest.split_off(..rng.usize(1..=most.min(rest.len()))).unwrap())
-                    .await
-                    .unwrap();
+                let head = rest.split_to(rng.usize(..rest.len().min(20)));
+                let piece = rest.split_to(rng.usize(1..=most.min(rest.len())));
+                match rng.u8(..4) {
+                    0 => socket.write_all_buf(&mut head.chain(piece)).await,
+                    _ => {
+                        queued_bytes += piece.len() as u64;
+                        socket.write_all_buf(&mut head.chain(Queued::new(piece, &traffic))).await
+                    }
+                }
+                .unwrap();
+                held += usize::from(flusher.0.borrow().held.is_some());
             }
             poll_fn(|cx| flusher.poll_send(cx)).await.unwrap();
         };
         let mut received = vec![0; sent.len()];
         tokio::join!(write, far.read_exact(&mut received)).1.unwrap();
-        assert!(received == sent);
+        assert!(received == sent && held > 10);
+        assert_eq!(
+            [&traffic.queued_bytes, &traffic.written_bytes].map(Cell::get),
+            [0, queued_bytes]
+        );
+        assert!(sent.is_unique());
     }
 }

@@ -28,7 +28,7 @@ use super::{
     authority::Lenient,
     call::{self, Open},
     coalesce::Coalesced,
-    link::{MAX_CALLS, Queued},
+    link::{MAX_CALLS, Queued, Traffic},
     listener::{Socket, Unsent},
     windows::{MAX_FRAME_BYTES, Windows},
 };
@@ -83,7 +83,9 @@ pub async fn serve_connection(
     service: impl CallService,
 ) -> io::Result<()> {
     let unsent = socket.unsent_probe();
-    let opening = time::timeout(settings.stall_timeout, open(socket, settings.tls.as_ref()));
+    let traffic = Rc::default();
+    let opening =
+        time::timeout(settings.stall_timeout, open(socket, settings.tls.as_ref(), &traffic));
     let Some(opened) = leaving.run_until_cancelled(opening).await else { return Ok(()) };
     let (connection, wire, certified) = opened??;
     let link = Rc::new(Link {
@@ -92,7 +94,7 @@ pub async fn serve_connection(
         guest,
         leaving: leaving.clone(),
         stream_slots: Arc::new(Semaphore::new(MAX_STREAM_CALLS)),
-        traffic: Default::default(),
+        traffic,
         settings,
     });
     let mut driver = Driver {
@@ -126,6 +128,7 @@ pub async fn serve_connection(
 async fn open(
     socket: Socket,
     tls: Option<&TlsAcceptor>,
+    traffic: &Rc<Traffic>,
 ) -> io::Result<(h2::server::Connection<Wire, Queued>, Wire, bool)> {
     let (mut io, local): (Box<dyn Io>, bool) = match socket {
         Socket::Tcp(socket) => (Box::new(TcpStream::from_std(socket)?), false),
@@ -140,7 +143,7 @@ async fn open(
     if local {
         io = Box::new(Lenient::new(io));
     }
-    let (for_h2, wire) = Coalesced::pair(io);
+    let (for_h2, wire) = Coalesced::for_replies(io, Rc::clone(traffic));
     let mut handshake = h2::server::Builder::new()
         .max_frame_size(MAX_FRAME_BYTES)
         .max_concurrent_streams(MAX_CALLS)

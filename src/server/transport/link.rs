@@ -18,6 +18,9 @@ pub(super) const MAX_CALLS: u32 = 1024;
 /// The calls that may stay open for ever get half, so that health always finds room.
 pub const MAX_STREAM_CALLS: usize = MAX_CALLS as usize / 2;
 
+/// Below this, a piece of a reply is copied for less than the system call that that saves.
+pub(super) const LARGE_PIECE_BYTES: usize = 64 << 10;
+
 pub struct Link {
     pub settings: Arc<Settings>,
     pub peer: String,
@@ -28,7 +31,7 @@ pub struct Link {
     /// Fires when the connection is told to go away.
     pub leaving: CancellationToken,
     pub stream_slots: Arc<Semaphore>,
-    pub(super) traffic: Traffic,
+    pub(super) traffic: Rc<Traffic>,
 }
 
 #[derive(Default)]
@@ -41,6 +44,8 @@ pub(super) struct Traffic {
     /// Reply bytes that h2 holds, and those that it has written so far.
     pub queued_bytes: Cell<u64>,
     pub written_bytes: Cell<u64>,
+    /// The large piece of a reply that h2 looked at last, and so may be about to write.
+    offered: Cell<Option<Bytes>>,
     connection: RefCell<Option<Waker>>,
 }
 
@@ -52,19 +57,34 @@ impl Traffic {
     pub fn wake_connection(&self) {
         self.connection.borrow().iter().for_each(Waker::wake_by_ref);
     }
+
+    /// A share in bytes that h2 is writing, if they are from a large piece of a reply.
+    pub fn share(self: &Rc<Self>, part: &[u8]) -> Option<Queued> {
+        let piece = self.offered.take()?;
+        let (whole, wanted) = (piece.as_ptr_range(), part.as_ptr_range());
+        (whole.start <= wanted.start && wanted.end <= whole.end).then(|| {
+            // h2 is about to count them as written, which they will be only when the share has gone.
+            self.written_bytes.update(|written| written.wrapping_sub(part.len() as u64));
+            Queued::new(piece.slice_ref(part), self)
+        })
+    }
 }
 
 /// Reply bytes in h2's hands. They hold their request's memory, even after its call has ended, so
 /// the connection watches them go.
 pub(super) struct Queued {
     bytes: Bytes,
-    link: Rc<Link>,
+    traffic: Rc<Traffic>,
 }
 
 impl Queued {
-    pub fn new(bytes: Bytes, link: &Rc<Link>) -> Self {
-        link.traffic.queued_bytes.update(|queued| queued + bytes.len() as u64);
-        Self { bytes, link: Rc::clone(link) }
+    pub fn new(bytes: Bytes, traffic: &Rc<Traffic>) -> Self {
+        traffic.queued_bytes.update(|queued| queued + bytes.len() as u64);
+        Self { bytes, traffic: Rc::clone(traffic) }
+    }
+
+    pub fn as_slice(&self) -> &[u8] {
+        &self.bytes
     }
 }
 
@@ -74,18 +94,22 @@ impl Buf for Queued {
     }
 
     fn chunk(&self) -> &[u8] {
+        if self.bytes.len() >= LARGE_PIECE_BYTES {
+            self.traffic.offered.set(Some(self.bytes.clone()));
+        }
         &self.bytes
     }
 
     fn advance(&mut self, count: usize) {
         self.bytes.advance(count);
-        self.link.traffic.queued_bytes.update(|queued| queued - count as u64);
-        self.link.traffic.written_bytes.update(|written| written + count as u64);
+        self.traffic.queued_bytes.update(|queued| queued - count as u64);
+        self.traffic.written_bytes.update(|written| written.wrapping_add(count as u64));
     }
 }
 
 impl Drop for Queued {
     fn drop(&mut self) {
-        self.link.traffic.queued_bytes.update(|queued| queued - self.bytes.len() as u64);
+        self.traffic.offered.take();
+        self.traffic.queued_bytes.update(|queued| queued - self.bytes.len() as u64);
     }
 }
