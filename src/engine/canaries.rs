@@ -67,8 +67,12 @@ fn run_between_canaries(mut cpu: Cpu, request: &Request, rng: &mut fastrand::Rng
 fn every_routine_keeps_within_its_buffers() {
     let detected = Cpu::detect();
     let mut generator = Generator::new(21);
-    for cpu in
-        [detected, Cpu { streaming_bytes: 0, ..detected }, Cpu { isa: Isa::PORTABLE, ..detected }]
+    let streaming = |slow_streaming| {
+        let mut cpu = Cpu { streaming_bytes: 0, ..detected };
+        cpu.isa.slow_streaming = slow_streaming;
+        cpu
+    };
+    for cpu in [detected, streaming(false), streaming(true), Cpu { isa: Isa::PORTABLE, ..detected }]
     {
         for request in generator.every_op(40) {
             run_between_canaries(cpu, &request, &mut generator.rng);

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{DeviceInfo, DeviceKind, cache::Cache, reply::Outputs};
 use crate::{
-    backend::{Backend, Target, Targets, Work, Worker},
+    backend::{Backend, Inputs, Target, Targets, Work, Worker},
     error::{Result, error},
     memory::{Buffer, SharedRange},
     op::{Key, Specs, Stage},
@@ -55,12 +55,43 @@ impl<B: Backend> Device<B> {
 
 /// A stage's plan, and the places of its outputs.
 pub(super) struct Bound<T> {
-    pub plan: Plan<T>,
-    pub targets: Targets,
-    pub outputs: Outputs,
+    plan: Plan<T>,
+    targets: Targets,
+    outputs: Outputs,
     buffer_bytes: u64,
     /// The outputs that the host writes.
     computed: Vec<(Target, Bytes)>,
+}
+
+impl<T> Bound<T> {
+    pub fn into_work(
+        self,
+        sources: Inputs,
+        allocate: impl FnOnce(usize) -> Result<Buffer>,
+    ) -> Result<(Work<T>, Outputs)> {
+        let mut buffer = allocate(self.buffer_bytes as usize)?;
+        for (target, bytes) in self.computed {
+            match target {
+                Target::Buffer(offset) => {
+                    buffer[offset as usize..][..bytes.len()].copy_from_slice(&bytes)
+                }
+                Target::Shared(range) => range.write(&bytes),
+            }
+        }
+        Ok((Work::new(self.plan, sources, buffer, self.targets)?, self.outputs))
+    }
+}
+
+impl<T> Clone for Bound<T> {
+    fn clone(&self) -> Self {
+        Self {
+            plan: self.plan.clone(),
+            targets: self.targets.clone(),
+            outputs: self.outputs.clone(),
+            buffer_bytes: self.buffer_bytes,
+            computed: self.computed.clone(),
+        }
+    }
 }
 
 /// `regions` has the places of the outputs that do not go in the job's buffer.
@@ -102,21 +133,12 @@ pub(super) fn bind<T>(
 
 /// Binds a stage and gives it memory. Returns its work, its outputs, and whatever came with the primitive.
 pub fn prepare<T, X>(
-    Stage { key, maps, sources, outputs, computed }: Stage,
+    Stage { key, maps, sources, outputs, computed, .. }: Stage,
     regions: &[Option<SharedRange>],
     primitive: impl FnOnce(Key) -> (Arc<Primitive<T>>, X),
     allocate: impl FnOnce(usize) -> Result<Buffer>,
 ) -> Result<(Work<T>, Outputs, X)> {
     let (primitive, extra) = primitive(key);
     let bound = bind(maps, &sources, outputs, computed, regions, primitive)?;
-    let mut buffer = allocate(bound.buffer_bytes as usize)?;
-    for (target, bytes) in bound.computed {
-        match target {
-            Target::Buffer(offset) => {
-                buffer[offset as usize..][..bytes.len()].copy_from_slice(&bytes)
-            }
-            Target::Shared(range) => range.write(&bytes),
-        }
-    }
-    Ok((Work::new(bound.plan, sources, buffer, bound.targets)?, bound.outputs, extra))
+    bound.into_work(sources, allocate).map(|(work, outputs)| (work, outputs, extra))
 }

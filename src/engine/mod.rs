@@ -24,7 +24,7 @@ pub use device::prepare;
 pub use lane::Lane;
 pub use reply::{Outputs, Recipient, Response, Stats, lost};
 pub use request::{Draft, Request, Sharing, Wanted, Work};
-pub use template::Template;
+pub use template::{Filled, Template};
 
 use self::{
     device::Device,

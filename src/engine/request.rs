@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::{DeviceKind, Engine};
 use crate::{
-    error::{Result, ensure, error, quoted},
+    error::{Error, Result, ensure, error, quoted},
     memory::SharedRange,
     metrics::OpLabel,
     op::{NamedStep, Op, Program},
@@ -69,16 +69,39 @@ impl Work {
         }
     }
 
+    /// Its steps' ops. A lone op is step 0.
+    pub(super) fn ops(&self) -> impl Iterator<Item = &Op> {
+        let (only, steps) = match self {
+            Self::Op(op) => (Some(op), &[][..]),
+            Self::Program(program, _) => (None, &program.steps[..]),
+        };
+        only.into_iter().chain(steps.iter().map(|step| &step.op))
+    }
+
+    /// The position in the request of one of a step's inputs, unless another step gives it.
+    pub(super) fn position(&self, step: usize, input: usize) -> Option<usize> {
+        match self {
+            Self::Op(_) => Some(input),
+            Self::Program(program, positions) => {
+                positions.get(*program.steps[step].inputs.get(input)?).copied()
+            }
+        }
+    }
+
+    /// Says which step an error in binding it came from.
+    pub(super) fn blame(&self, step: usize, cause: Error) -> Error {
+        match self {
+            Self::Op(op) => cause.within(op.label().name()),
+            Self::Program(program, _) => {
+                program.blame(step, cause.within(program.steps[step].op.label().name()))
+            }
+        }
+    }
+
     /// The positions of the inputs whose values are read, as indices, counts or lengths.
     pub fn integer_inputs(&self) -> Vec<usize> {
-        match self {
-            Self::Op(op) => op.integer_input().into_iter().collect(),
-            Self::Program(program, positions) => (program.steps.iter())
-                .filter_map(|step| {
-                    positions.get(*step.inputs.get(step.op.integer_input()?)?).copied()
-                })
-                .collect(),
-        }
+        let position = |(step, op): (usize, &Op)| self.position(step, op.integer_input()?);
+        self.ops().enumerate().filter_map(position).collect()
     }
 }
 
@@ -134,7 +157,7 @@ impl Engine {
                 };
                 Ok(Tensor { table, ..complete(input, data)? })
             };
-            tensors.push(tensor().map_err(|cause: crate::error::Error| {
+            tensors.push(tensor().map_err(|cause: Error| {
                 let named = if name.is_empty() { name } else { format!(" ({})", quoted(&name)) };
                 cause.within(format_args!("{}: input {at}{named}", work.title()))
             })?);
@@ -151,7 +174,10 @@ impl Engine {
         Ok((Request { work, inputs: tensors, device, sharing }, chunked))
     }
 
-    fn range(&self, NamedRange { region, offset, size }: &NamedRange) -> Result<SharedRange> {
+    pub(super) fn range(
+        &self,
+        NamedRange { region, offset, size }: &NamedRange,
+    ) -> Result<SharedRange> {
         self.regions()?.range(region, *offset, *size)
     }
 }

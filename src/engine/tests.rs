@@ -58,8 +58,13 @@ fn requests_match_the_reference_on_the_portable_path() {
 }
 
 #[test]
-fn requests_match_the_reference_with_streaming_stores() {
-    assert_matches_reference(&engine(|config| config.cpu.streaming_bytes = 0), 64);
+fn requests_match_the_reference_by_both_copies_for_large_outputs() {
+    for slow_streaming in [false, true] {
+        let stream = |config: &mut Config| {
+            (config.cpu.streaming_bytes, config.cpu.isa.slow_streaming) = (0, slow_streaming);
+        };
+        assert_matches_reference(&engine(stream), 64);
+    }
 }
 
 #[test]

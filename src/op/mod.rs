@@ -28,9 +28,10 @@ pub use key::Key;
 pub use pad_value::PadValue;
 pub use params::{Param, ParamError};
 pub use program::{Evaluation, NamedStep, Place, Program, Progress};
+pub use rows::gather_map;
 use smallvec::{SmallVec, smallvec};
 pub use split::{Like, Pieces};
-pub use stage::{Meter, Pause, Stage};
+pub use stage::{Basis, Meter, Pause, Stage};
 
 use self::key::Form;
 use crate::{
@@ -199,7 +200,9 @@ impl Op {
                 }
                 Ok(Binding { maps: std::mem::take(&mut outline.maps), computed: Vec::new() })
             }
-            Self::GatherRows { missing } => rows::bind_gather(inputs, *missing),
+            Self::GatherRows { missing } => {
+                gather_map(&inputs[0], &inputs[1], *missing).map(Binding::from)
+            }
             Self::ScatterRows { .. } => rows::bind_scatter(inputs, &outputs[0]),
             Self::RepeatRows => rows::bind_repeat(inputs, &mut outputs[0]),
             Self::SequenceToBatch { reverse } => Ok(batch::bind_to_batch(inputs, *reverse)),

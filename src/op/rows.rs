@@ -21,16 +21,15 @@ pub(super) fn check_gather(inputs: &[Tensor]) -> Result<Inferred> {
     })
 }
 
-pub(super) fn bind_gather(inputs: &[Tensor], missing: Missing) -> Result<Binding> {
-    let (rows, table) = (inputs[0].spec.shape()[0], inputs[0].table.as_deref());
-    let (ids, keys) =
-        (Integers::new(&inputs[1], "index")?, table.and_then(|table| table.keys.as_ref()));
+/// For inputs that have passed a gather's check.
+pub fn gather_map(source: &Tensor, ids: &Tensor, missing: Missing) -> Result<RowMap> {
+    let (rows, table) = (source.spec.shape()[0], source.table.as_deref());
+    let (ids, keys) = (Integers::new(ids, "index")?, table.and_then(|table| table.keys.as_ref()));
     let mut index = ids.to_rows();
-    match keys {
-        Some(keys) => index.iter_mut().for_each(|id| *id = keys.row(*id as i64).unwrap_or(BLANK)),
-        None => index.iter_mut().for_each(|row| *row = if *row < rows { *row } else { BLANK }),
+    if let Some(keys) = keys {
+        index.iter_mut().for_each(|id| *id = keys.row(*id as i64).unwrap_or(BLANK));
     }
-    let absent = index.iter().filter(|&&row| row == BLANK).count();
+    let absent = index.iter_mut().filter(|row| **row >= rows).map(|row| *row = BLANK).count();
     if let Some(table) = table.filter(|_| absent > 0) {
         table.missing_ids.increment(absent as u64);
     }
@@ -46,7 +45,7 @@ pub(super) fn bind_gather(inputs: &[Tensor], missing: Missing) -> Result<Binding
             "input 1 (index) has {id} at position {at}, but {why}; set missing to get zeros"
         ));
     }
-    Ok(RowMap::index(index).into())
+    Ok(RowMap::index(index))
 }
 
 fn check_range(index: &[u64], rows: u64) -> Result<()> {

@@ -1,15 +1,41 @@
 //! What an op or a program hands to a device, and the meter that it answers to on the way there.
 
 use bytes::Bytes;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::{Binding, Key, Op, Specs};
-use crate::{error::Error, plan::RowMaps, tensor::Tensor};
+use crate::{error::Error, metrics::OpLabel, plan::RowMaps, tensor::Tensor};
+
+/// How a row map depends on the ids that a request's gathers are given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    Independent,
+    /// It is this step's own map.
+    Gather(usize),
+    /// It was worked out from such a map.
+    Derived,
+}
+
+pub type Bases = SmallVec<[Basis; 2]>;
+
+impl Basis {
+    /// That of a step's own maps.
+    pub(super) fn of(op: OpLabel, step: usize) -> Self {
+        if op == OpLabel::GatherRows { Self::Gather(step) } else { Self::Independent }
+    }
+
+    /// That of a map which is worked out from two.
+    pub(super) fn with(self, other: Self) -> Self {
+        if [self, other] == [Self::Independent; 2] { self } else { Self::Derived }
+    }
+}
 
 /// All that a plan is bound from.
 pub struct Stage {
     pub key: Key,
     pub maps: RowMaps,
+    /// One for each map.
+    pub bases: Bases,
     pub sources: SmallVec<[Bytes; 4]>,
     pub outputs: Specs,
     /// The outputs that were computed rather than moved, by position and in order. The others are
@@ -45,6 +71,7 @@ impl Stage {
         let computed = (outputs.len() - binding.computed.len()..).zip(binding.computed).collect();
         Self {
             sources: inputs.take(key.sources()).collect(),
+            bases: smallvec![Basis::of(key.op, 0); binding.maps.len()],
             key,
             maps: binding.maps,
             outputs,

@@ -6,8 +6,7 @@ use tokio::sync::{Notify, oneshot};
 
 use super::{layers::Held, native::Repeats};
 use crate::{
-    backend::Inputs,
-    engine::{self, Engine, Lane, Next, Ready, Recipient, Request, Response, Template},
+    engine::{self, Engine, Filled, Lane, Next, Ready, Recipient, Request, Response},
     error::{Result, ensure},
     memory::Reservation,
 };
@@ -138,16 +137,13 @@ impl Local {
         self.with_lane(|lane| self.engine.submit(ready, reservation, lane, recipient));
     }
 
-    pub fn submit_like(
+    pub fn submit_filled(
         &self,
-        template: &Template,
-        inputs: Inputs,
+        filled: Filled<'_>,
         reservation: Reservation,
         recipient: impl Recipient,
     ) {
-        self.with_lane(|lane| {
-            self.engine.submit_like(template, inputs, reservation, lane, recipient)
-        });
+        self.with_lane(|lane| self.engine.submit_filled(filled, reservation, lane, recipient));
     }
 
     fn with_lane(&self, submit: impl FnOnce(&mut Lane)) {

@@ -4,7 +4,6 @@ use fastrand::Rng;
 
 use crate::{
     calls::*,
-    proto::Dtype,
     proto::{op::Kind, *},
     server::Server,
 };
@@ -111,41 +110,4 @@ async fn large_keys_count_against_the_caches_bytes() {
     pipeline(&server.client().await, requests).await;
     // Each key holds 4,096 pieces of 16 bytes.
     assert!(server.metric("primitive_cache_entries{device=\"cpu\"}") <= 1024.0);
-}
-
-/// The server comes to know a request that it is sent again and again, and then skips decoding it.
-#[tokio::test]
-async fn a_repeated_request_is_never_mistaken_for_one_of_the_same_length() {
-    let server = Server::start(&["--workers", "1"]);
-    let (mut client, mut rng) = (server.client().await, fastrand::Rng::with_seed(4));
-    let mut fresh = |axis: i64, shapes: [[usize; 2]; 2]| {
-        let [a, b] =
-            shapes.map(|shape| tensor(Dtype::Uint8, &shape, (0..4).map(|_| rng.u8(..)).collect()));
-        let (x, y) = (data(&a), data(&b));
-        let joined = match (axis, shapes[0]) {
-            (1, [2, 2]) => [&x[..2], &y[..2], &x[2..], &y[2..]].concat(),
-            _ => [x, y].concat(),
-        };
-        (concat(axis, vec![a, b]), joined)
-    };
-    let cases: Vec<_> = (0..600)
-        .map(|turn| match turn % 3 {
-            0 => fresh(1, [[2, 2]; 2]),
-            1 => fresh(1, [[1, 4]; 2]),
-            _ => fresh(2, [[2, 2]; 2]),
-        })
-        .collect();
-    let mut call = Call::open(&client).await;
-    for (id, (request, joined)) in (0..).zip(cases) {
-        call.run(id, request.clone());
-        let unary = client.run(request).await.ok().map(tonic::Response::into_inner);
-        for reply in [unary, call.outcome(id).await.ok()] {
-            assert_eq!(
-                reply.map(|reply| data(&reply.outputs[0]).to_vec()),
-                (id % 3 < 2).then(|| joined.clone())
-            );
-        }
-    }
-    assert_eq!(server.metric(r#"primitive_cache_hits_total{device="cpu"}"#), 798.0);
-    server.all_memory_returns().await;
 }

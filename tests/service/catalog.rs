@@ -45,7 +45,7 @@ impl Folder {
         self.put(name, npy("|u1", &[rows, 100], &vec![value; rows * 100]));
     }
 
-    async fn serve(&self, flags: &[&str]) -> (Server, Client) {
+    pub async fn serve(&self, flags: &[&str]) -> (Server, Client) {
         let server = Server::start(&[&self.flags()[..], flags].concat());
         server.ready().await;
         let client = server.client().await;
@@ -72,7 +72,7 @@ async fn first_byte(client: &Client, name: &str) -> Option<u8> {
     Some(first_output(client, gather(name, &[0], Missing::Unspecified)).await.ok()?[0])
 }
 
-fn recipe(name: &str, inputs: Vec<Tensor>) -> RunRequest {
+pub fn recipe(name: &str, inputs: Vec<Tensor>) -> RunRequest {
     RunRequest { inputs, work: Some(Work::Recipe(name.into())), ..Default::default() }
 }
 
@@ -201,7 +201,7 @@ async fn a_table_that_finds_no_room_is_loaded_once_there_is_some() {
 }
 
 /// Files of the format's first version must go on meaning this.
-const VERSION_1: &str = r#"version = 1
+pub const VERSION_1: &str = r#"version = 1
 outputs = ["joined"]
 
 [[inputs]]
@@ -245,7 +245,7 @@ outputs = ["joined"]
 axis = -1
 "#;
 
-fn with_recipe(text: &str) -> Folder {
+pub fn with_recipe(text: &str) -> Folder {
     let folder = Folder::new();
     folder.put("t.npy", npy("|u1", &[2, 1], &[10, 11]));
     folder.put("r.toml", text);

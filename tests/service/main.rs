@@ -10,6 +10,7 @@ mod errors;
 mod lifecycle;
 mod overload;
 mod raw;
+mod repeats;
 mod security;
 mod server;
 mod shared;

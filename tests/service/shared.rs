@@ -8,6 +8,7 @@ use tonic::Code;
 
 use crate::{
     calls::*,
+    catalog::{Folder, first_output, gather, npy},
     proto::{op::Kind, tensor::Payload, *},
     raw::assert_refusal,
     server::{Client, Server},
@@ -229,4 +230,41 @@ async fn indices_that_change_during_a_call_give_a_refusal_or_a_row_of_the_table(
         object.file().write_all_at(&((turn % 2) << 40).to_le_bytes(), 8 * 5000).unwrap();
     }
     calls.await.unwrap();
+}
+
+#[tokio::test]
+async fn a_request_that_the_server_knows_follows_its_regions_name() {
+    let (_server, mut client) = start().await;
+    let inputs =
+        vec![shared(random(&[3]), range("r", 0, 3)), shared(int64s(&[0]), range("r", 8, 8))];
+    let mut call = request(Kind::GatherRows(Default::default()), inputs);
+    call.output_regions = vec![range("r", 16, 4)];
+    for object in [Object::new(20), Object::new(20)] {
+        object.register(&client, "r", 0, 20).await.unwrap();
+        for turn in 0..100 {
+            object.file().write_all_at(&[turn, turn + 1, turn + 2], 0).unwrap();
+            object.file().write_all_at(&[turn % 3], 8).unwrap();
+            let outputs = client.run(call.clone()).await.unwrap().into_inner().outputs;
+            assert_eq!(outputs[0].payload, Some(Payload::Shared(range("r", 16, 1))));
+            assert_eq!(object.read(16, 2), [turn + turn % 3, 0]);
+        }
+        client.unregister_region(UnregisterRegionRequest { name: "r".into() }).await.unwrap();
+        assert_eq!(client.run(call.clone()).await.unwrap_err().code(), Code::NotFound);
+    }
+}
+
+#[tokio::test]
+async fn a_known_gather_reads_its_keys_from_shared_memory_on_every_call() {
+    let (folder, object) = (Folder::new(), Object::new(8));
+    folder.put("item.npy", npy("|u1", &[2, 1], &[5, 6]));
+    folder.put("item.keys.npy", npy("<i8", &[2], &data(&int64s(&[70, -1]))));
+    let (server, client) = folder.serve(&["--allow-shared-memory"]).await;
+    object.register(&client, "r", 0, 8).await.unwrap();
+    let mut call = gather("item", &[0], Missing::Zero);
+    call.inputs[1] = shared(int64s(&[0]), range("r", 0, 8));
+    for (key, row) in [(70_i64, 5), (-1, 6), (1, 0)].repeat(40) {
+        object.file().write_all_at(&key.to_le_bytes(), 0).unwrap();
+        assert_eq!(first_output(&client, call.clone()).await.unwrap(), [row]);
+    }
+    assert_eq!(server.metric(r#"missing_ids_total{table="item"}"#), 40.0);
 }

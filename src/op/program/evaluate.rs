@@ -203,8 +203,13 @@ impl Evaluation {
             }
         };
         let sources = &step.inputs[..outline.key.sources()];
-        let fusion =
-            Fusion { op: &step.op, outline, maps: &binding.maps, inputs: &inputs[..sources.len()] };
+        let fusion = Fusion {
+            op: &step.op,
+            step: at,
+            outline,
+            maps: &binding.maps,
+            inputs: &inputs[..sources.len()],
+        };
         let lead = fusion.lead(sources.iter().find_map(|&value| self.values[value].lead()));
         let viewed_other_than = |lead: Option<usize>| -> Vec<usize> {
             let differs =
@@ -296,10 +301,10 @@ impl Evaluation {
                 _ => views.push(value.view(value.tensor.spec.shape().len().min(1))),
             }
         }
-        let (fused, maps, sources) = Fused::emit(views.iter().map(|view| &**view));
+        let (fused, maps, bases, sources) = Fused::emit(views.iter().map(|view| &**view));
         // The moves are in bytes, so programs and recipes of any dtype share a primitive.
         let key = Key { op: OpLabel::Program, element_bytes: 1, form: Form::Fused(fused) };
-        Ok(Stage { key, maps, sources, outputs, computed })
+        Ok(Stage { key, maps, bases, sources, outputs, computed })
     }
 
     fn tensors(&self, values: &[usize]) -> Tensors {

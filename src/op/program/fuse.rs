@@ -6,7 +6,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::view::{Kind, Rows, View};
 use crate::{
-    op::{Missing, Op, Outline, key::Form, splice::Splice},
+    op::{Basis, Missing, Op, Outline, key::Form, splice::Splice},
     plan::{Direction, RowMap},
     tensor::{Layout, Spec, Tensor, product},
 };
@@ -23,6 +23,7 @@ pub type Views = SmallVec<[View; 1]>;
 
 pub struct Fusion<'a> {
     pub op: &'a Op,
+    pub step: usize,
     pub outline: &'a Outline,
     pub maps: &'a [RowMap],
     /// The inputs whose bytes are moved.
@@ -131,7 +132,7 @@ impl Fusion<'_> {
                 }
                 _ => map.clone(),
             };
-            Rows { view, map, kind }
+            Rows { view, map, kind, basis: Basis::of(self.outline.key.op, self.step) }
         })
     }
 }

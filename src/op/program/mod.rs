@@ -38,7 +38,7 @@ pub struct Step {
 #[derive(Debug)]
 pub struct Program {
     /// The recipe that it is, if any.
-    recipe: Option<String>,
+    pub recipe: Option<String>,
     pub steps: Vec<Step>,
     pub outputs: Vec<usize>,
     pub output_names: Arc<[String]>,
@@ -120,7 +120,7 @@ impl Program {
             .map_or_else(|| "program".into(), |name| format!("recipe {}", quoted(name)))
     }
 
-    fn blame(&self, step: usize, cause: Error) -> Error {
+    pub fn blame(&self, step: usize, cause: Error) -> Error {
         cause.within(format_args!(
             "{}: step {step} ({})",
             self.title(),

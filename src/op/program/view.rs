@@ -15,6 +15,7 @@ use foldhash::HashMap;
 use smallvec::{SmallVec, smallvec};
 
 use crate::{
+    op::{Basis, stage::Bases},
     plan::{Composition, Fill, Move, Pass, Pattern, Place, RowMap, RowMaps, Spans},
     tensor::{Spec, product},
 };
@@ -56,6 +57,7 @@ impl Kind {
 struct Layer {
     map: Arc<RowMap>,
     kind: Kind,
+    basis: Basis,
     bands: SmallVec<[Band; 1]>,
 }
 
@@ -74,6 +76,13 @@ pub struct Rows<'a> {
     pub view: &'a View,
     pub map: RowMap,
     pub kind: Kind,
+    pub basis: Basis,
+}
+
+impl Layer {
+    fn with_bands(&self, bands: SmallVec<[Band; 1]>) -> Self {
+        Self { map: Arc::clone(&self.map), bands, ..*self }
+    }
 }
 
 impl View {
@@ -86,7 +95,8 @@ impl View {
         let source = Some(Arc::clone(source));
         let band = Band { source, src_offset: 0, src_stride: width, dst_offset: 0, width };
         let map = Arc::new(RowMap::range(0, 0, rows));
-        let layers = vec![Layer { map, kind: Kind::Identity, bands: smallvec![band] }];
+        let (kind, basis) = (Kind::Identity, Basis::Independent);
+        let layers = vec![Layer { map, kind, basis, bands: smallvec![band] }];
         Self { lead, row_bytes: width, covered: true, layers }
     }
 
@@ -99,21 +109,18 @@ impl View {
         let mut joined = Self { lead, row_bytes: 0, covered: true, layers: Vec::new() };
         let mut plain = None;
         for view in views.filter(|view| view.row_bytes > 0) {
-            for Layer { map, kind, bands } in &view.layers {
+            for layer in &view.layers {
                 let fresh = joined.layers.len();
-                let at = if *kind == Kind::Identity { *plain.get_or_insert(fresh) } else { fresh };
+                let at =
+                    if layer.kind == Kind::Identity { *plain.get_or_insert(fresh) } else { fresh };
                 if at == fresh {
-                    joined.layers.push(Layer {
-                        map: Arc::clone(map),
-                        kind: *kind,
-                        bands: smallvec![],
-                    });
+                    joined.layers.push(layer.with_bands(smallvec![]));
                 }
                 let shifted = |band: &Band| Band {
                     dst_offset: band.dst_offset + joined.row_bytes,
                     ..band.clone()
                 };
-                joined.layers[at].bands.extend(bands.iter().map(shifted));
+                joined.layers[at].bands.extend(layer.bands.iter().map(shifted));
             }
             joined.row_bytes += view.row_bytes;
             joined.covered &= view.covered;
@@ -134,11 +141,10 @@ impl View {
                 ..band.clone()
             })
         };
-        let layers = self.layers.iter().map(|Layer { map, kind, bands }| Layer {
-            map: Arc::clone(map),
-            kind: *kind,
-            bands: bands.iter().filter_map(clip).collect(),
-        });
+        let layers = self
+            .layers
+            .iter()
+            .map(|layer| layer.with_bands(layer.bands.iter().filter_map(clip).collect()));
         let layers = layers.filter(|layer| !layer.bands.is_empty()).collect();
         Self { row_bytes: bytes.end - bytes.start, layers, ..*self }
     }
@@ -158,8 +164,8 @@ impl View {
                     dst_offset: 0,
                     width: row_bytes,
                 };
-                let map = Arc::new(rows.map.blanks());
-                joined.layers.push(Layer { map, kind: rows.kind, bands: smallvec![band] });
+                let (map, basis) = (Arc::new(rows.map.blanks()), rows.basis.with(rows.basis));
+                joined.layers.push(Layer { map, kind: rows.kind, basis, bands: smallvec![band] });
             }
         }
         joined
@@ -190,7 +196,9 @@ impl Rows<'_> {
     }
 
     fn apply(&self, layer: &Layer) -> Layer {
-        let (map, kind) = match (self.kind, layer.kind, self.composition(layer)) {
+        let composition = self.composition(layer);
+        let basis = if composition.is_some() { self.basis.with(layer.basis) } else { self.basis };
+        let (map, kind) = match (self.kind, layer.kind, composition) {
             (kind, _, None) => (self.map.clone(), kind),
             (Kind::Ranged, Kind::Ranged, _) => (self.map.range_of(&layer.map), Kind::Ranged),
             (outer, inner, Some(composition)) => {
@@ -198,7 +206,7 @@ impl Rows<'_> {
                 (composition.build(), Kind::Mapped(fill))
             }
         };
-        Layer { map: Arc::new(map), kind, bands: layer.bands.clone() }
+        Layer { map: Arc::new(map), kind, basis, bands: layer.bands.clone() }
     }
 }
 
@@ -209,16 +217,18 @@ pub struct Fused {
 }
 
 impl Fused {
-    /// Also gives a map for each pass and the bytes of each source slot.
+    /// Also gives a map and its basis for each pass, and the bytes of each source slot.
     pub(super) fn emit<'a>(
         views: impl Iterator<Item = &'a View>,
-    ) -> (Self, RowMaps, SmallVec<[Bytes; 4]>) {
+    ) -> (Self, RowMaps, Bases, SmallVec<[Bytes; 4]>) {
         let (mut fused, mut maps, mut sources) = (Self::default(), RowMaps::new(), SmallVec::new());
-        let (mut passes, mut slots) = (HashMap::default(), HashMap::default());
+        let (mut bases, mut passes, mut slots) =
+            (Bases::new(), HashMap::default(), HashMap::default());
         for (slot, view) in views.enumerate() {
-            for Layer { map, kind, bands } in &view.layers {
+            for Layer { map, kind, basis, bands } in &view.layers {
                 let pass = *passes.entry((Arc::as_ptr(map), *kind)).or_insert_with(|| {
                     maps.push(RowMap::clone(map));
+                    bases.push(*basis);
                     fused.passes.push((*kind, Vec::with_capacity(bands.len())));
                     fused.passes.len() - 1
                 });
@@ -236,7 +246,7 @@ impl Fused {
                 }
             }
         }
-        (fused, maps, sources)
+        (fused, maps, bases, sources)
     }
 
     pub fn lower(&self) -> Pattern {

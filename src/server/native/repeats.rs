@@ -1,18 +1,16 @@
 //! Knows a `RunRequest` that differs from an earlier one only in its tensors' bytes.
 //!
 //! Callers send the same shapes again and again, and decoding and checking a small request costs
-//! twenty times what running it does. If every byte outside the `data` fields is the same, so is the
-//! outcome of all that, so a message is compared with what is left of the earlier one.
+//! twenty times what running it does. If every byte is the same outside the `data` fields that a
+//! template leaves open, so is the outcome of all that, so a message is compared with what is left
+//! of the earlier one.
 
 use std::{ops::Range, rc::Rc};
 
 use bytes::Bytes;
 use foldhash::HashMap;
 
-use crate::{
-    backend::Inputs,
-    engine::{Engine, Request, Template},
-};
+use crate::engine::{Engine, Filled, Request, Template};
 
 const MAX_SKELETON_BYTES: usize = 2 << 10;
 const MAX_REPEATS: usize = 256;
@@ -22,7 +20,7 @@ const LEARN_EVERY: u32 = 32;
 
 pub struct Repeat {
     pub template: Template,
-    /// The message without its inputs' data, which lies in these ranges.
+    /// The message without the data that is left open, which lies in these ranges.
     skeleton: Vec<u8>,
     data: Vec<Range<usize>>,
 }
@@ -38,9 +36,11 @@ pub struct Repeats {
 impl Repeat {
     fn new(engine: &Engine, message: &[u8], request: &Request) -> Option<Self> {
         let (mut skeleton, mut data, mut end) = (Vec::new(), Vec::new(), 0);
-        let data_bytes: usize = request.inputs.iter().map(|input| input.data.len()).sum();
+        let open = Template::open_inputs(request);
+        let open = open.iter().map(|&at| &request.inputs[at]);
+        let data_bytes: usize = open.clone().map(|input| input.data.len()).sum();
         message.len().checked_sub(data_bytes).filter(|&bytes| bytes <= MAX_SKELETON_BYTES)?;
-        for input in &request.inputs {
+        for input in open {
             // Decoding leaves data where it lies in the message.
             let start = if input.data.is_empty() {
                 end
@@ -66,8 +66,9 @@ impl Repeat {
     }
 
     /// `start` is where the request lies in the message.
-    pub fn inputs(&self, message: &Bytes, start: usize) -> Inputs {
-        self.data.iter().map(|data| message.slice(start + data.start..start + data.end)).collect()
+    pub fn fill(&self, engine: &Engine, message: &Bytes, start: usize) -> Option<Filled<'_>> {
+        let data = self.data.iter().map(|data| message.slice(start + data.start..start + data.end));
+        self.template.fill(engine, data.collect())
     }
 }
 

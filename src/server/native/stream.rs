@@ -143,14 +143,13 @@ impl<S: Source> Reader<S> {
         let head = skim::run_head(&message);
         if let Some((id, start)) = head
             && let Some(repeat) = { self.local.repeats.borrow().find(&message[start..]) }
+            && let Some(filled) = repeat.fill(&self.local.engine, &message, start)
         {
+            drop(message);
             record.op = repeat.template.label;
             let Some(ticket) = self.issue(id, record)? else { return Ok(()) };
-            let inputs = repeat.inputs(&{ message }, start);
             match self.hold(&mut held, repeat.template.working_bytes, 0).await {
-                Ok(()) => {
-                    self.local.submit_like(&repeat.template, inputs, held.reservation, ticket)
-                }
+                Ok(()) => self.local.submit_filled(filled, held.reservation, ticket),
                 Err(error) => self.tickets.refuse(ticket, error),
             }
             return Ok(());

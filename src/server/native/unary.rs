@@ -29,11 +29,14 @@ async fn respond(local: &Local, mut intake: Intake, record: &mut Record) -> Resu
     let (message, mut held) = intake.only_message().await?;
     let (sender, receiver) = oneshot::channel();
     let repeat = local.repeats.borrow().find(&message);
-    if let Some(repeat) = repeat {
+    if let Some(repeat) = &repeat
+        && let Some(filled) = repeat.fill(&local.engine, &message, 0)
+    {
+        drop(message);
         let template = &repeat.template;
         record.op = template.label;
         Prompt(local).hold(&mut held, template.working_bytes, template.inline_bytes).await?;
-        local.submit_like(template, repeat.inputs(&{ message }, 0), held.reservation, sender);
+        local.submit_filled(filled, held.reservation, sender);
     } else {
         intake.scan(&message, &prescan::RUN_REQUEST, &mut held, false).await??;
         let request = decode_request(local, message, record)?;

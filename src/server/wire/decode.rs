@@ -133,7 +133,11 @@ fn op(kind: Kind) -> Result<Op> {
         Kind::SequenceConcat(_) => Op::SequenceConcat,
         Kind::SequencePad(op) => Op::SequencePad {
             length: op.length,
-            pad_value: PadValue::Bytes(op.pad_value),
+            // A slice would keep its whole message alive in a template. A longer one is refused.
+            pad_value: PadValue::Bytes(match op.pad_value.len() {
+                ..=16 => Bytes::copy_from_slice(&op.pad_value),
+                _ => op.pad_value,
+            }),
             truncate: match known(op.truncate, "truncate")? {
                 proto::Truncate::Unspecified => Truncate::Refuse,
                 proto::Truncate::KeepFirst => Truncate::KeepFirst,
