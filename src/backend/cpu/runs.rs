@@ -17,11 +17,9 @@ const LIBRARY_BYTES: usize = 2048;
 /// Shorter runs have too many partial cache lines to be written past the cache.
 const MIN_STREAMING_BYTES: usize = 512;
 /// How far ahead of its copying a gather asks for rows, in cache lines.
-const PREFETCH_LINES: usize = 96;
+const PREFETCH_LINES: usize = 48;
 /// How far ahead of their writing runs with gaps between them are asked for.
 const RUNS_AHEAD: usize = 6;
-/// Rows of this size in all stay in the second-level cache from being asked for until they are copied.
-const SHORT_GATHER_BYTES: usize = 192 << 10;
 
 /// The cache levels that a prefetch can ask for: the first, and the second.
 const NEAR: i32 = 3;
@@ -77,11 +75,7 @@ impl Walk for Strided {
         let sparse = is_sparse(bytes, self.dst_stride);
         for at in 0..self.count {
             if sparse {
-                ask_for::<NEAR>(
-                    self.dst.wrapping_add((at + RUNS_AHEAD) * self.dst_stride),
-                    bytes,
-                    false,
-                );
+                ask_for(self.dst.wrapping_add((at + RUNS_AHEAD) * self.dst_stride), bytes, false);
             }
             // SAFETY: the caller vouches for each of the runs.
             unsafe {
@@ -104,25 +98,17 @@ impl Walk for Indexed<'_> {
         let wanted = bytes.min(1024);
         let aligned = (self.src.addr() | self.src_stride).is_multiple_of(64);
         let start = |row: u64| self.src.wrapping_add((row as usize).wrapping_mul(self.src_stride));
-        // A short gather asks for all its rows first, which overlaps their page walks best.
-        let short = wanted >= 64 && self.index.len() * wanted <= SHORT_GATHER_BYTES;
-        if short {
-            for &row in self.index {
-                ask_for::<FAR>(start(row), wanted, aligned);
-            }
+        let ahead = PREFETCH_LINES / wanted.div_ceil(64).max(1);
+        for &row in self.index.iter().take(ahead) {
+            ask_for(start(row), wanted, aligned);
         }
-        let ahead = if short { 8 } else { PREFETCH_LINES / wanted.div_ceil(64).max(1) };
         let sparse = is_sparse(bytes, self.dst_stride);
         for (at, &row) in self.index.iter().enumerate() {
             if sparse {
-                ask_for::<NEAR>(
-                    self.dst.wrapping_add((at + RUNS_AHEAD) * self.dst_stride),
-                    bytes,
-                    false,
-                );
+                ask_for(self.dst.wrapping_add((at + RUNS_AHEAD) * self.dst_stride), bytes, false);
             }
             if let Some(&later) = self.index.get(at + ahead) {
-                ask_for::<NEAR>(start(later), wanted, aligned);
+                ask_for(start(later), wanted, aligned);
             }
             // SAFETY: the caller vouches for each destination, and for each row that is not blank.
             unsafe {
@@ -144,16 +130,16 @@ fn is_sparse(bytes: usize, stride: usize) -> bool {
 
 /// Asks for every line of a run, which takes one more unless it is known to start on a line.
 #[inline(always)]
-fn ask_for<const LOCALITY: i32>(start: *const u8, bytes: usize, aligned: bool) {
+fn ask_for(start: *const u8, bytes: usize, aligned: bool) {
     let mut at = 0;
     while at < bytes {
-        hint::<LOCALITY>(start.wrapping_add(at));
+        prefetch(start.wrapping_add(at));
         // Without this the compiler unrolls the loop, which costs a short run more than it saves.
         compiler_fence(Ordering::SeqCst);
         at += 64;
     }
     if !aligned {
-        hint::<LOCALITY>(start.wrapping_add(bytes).wrapping_sub(1));
+        prefetch(start.wrapping_add(bytes).wrapping_sub(1));
     }
 }
 
