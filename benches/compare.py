@@ -67,8 +67,8 @@ def parse_arguments() -> argparse.Namespace:
         type=lambda text: text.split(","),
         default=[],
         metavar="LIST",
-        help="workloads and scenarios (small, stream, medium, large, unique, lone, tail, ranking) "
-        "by name or by a pattern such as 'split_*', with commas",
+        help="workloads and scenarios (small, stream, medium, large, unique, lone, tail, ranking, "
+        "shared) by name or by a pattern such as 'split_*', with commas",
     )
     add("--workloads", type=path, metavar="FILE", help="other workloads for the part kernels")
     add(

@@ -19,6 +19,8 @@ class Scenario:
     shape: tuple[int, ...] = ()
     in_flight: int = 1
     stream: bool = False
+    # Whether the output is written to shared memory, and not sent in the reply.
+    shared_memory: bool = False
 
     def message_bytes(self) -> int:
         return self.inputs * math.prod(self.shape) * 4
@@ -34,4 +36,7 @@ CALLS = {
     "medium": Scenario("Medium", "medium", 27, (256, 16)),
     "large": Scenario("Large", "large", 4, (4096, 256)),
 }
-RANKING = Scenario("Ranking job", "ranking")
+RANKING = {
+    "ranking": Scenario("Output in a TCP reply", "ranking"),
+    "shared": Scenario("Output in shared memory", "ranking", shared_memory=True),
+}

@@ -13,7 +13,7 @@ from . import PEER_SOURCES, PRODUCT, ROOT, BenchError
 from .install import TRITON
 from .processes import Command, Json, Process, output_of
 from .rounds import Setup
-from .scenarios import MAX_CALLS, RANKING, Scenario
+from .scenarios import MAX_CALLS, Scenario
 
 # By default glibc gives large blocks back to the system, and faults them in again on every call.
 TUNED_MALLOC = {
@@ -53,6 +53,8 @@ def load_command(setup: Setup, address: str, scenario: Scenario, seconds: float)
         *(setup.binary, "load", "--json", "--server", address, "--scenario", scenario.size),
         *("--concurrency", scenario.in_flight),
         *(["--stream"] if scenario.stream else []),
+        # As few checks as NumPy gets, since each empties the caches.
+        *(["--shared-memory", "--check-every", "32"] if scenario.shared_memory else []),
         *("--count", MAX_CALLS, "--duration", f"{seconds * 1000:.0f}ms"),
     ]
 
@@ -62,7 +64,7 @@ def report_of(command: Command) -> Json:
 
 
 def triton_config(scenario: Scenario, tables: Path | None) -> str:
-    if scenario is RANKING:
+    if tables:
         kinds = ["FP16", "INT64", "INT64", "FP16"]
         inputs = list(zip(kinds, [[1, 200], [-1], [-1], [-1, 13]], strict=True))
         settings = f'parameters {{ key: "tables" value {{ string_value: "{tables}" }} }}'
@@ -108,7 +110,7 @@ class Starter:
         return process
 
     def with_our_client(self, process: Process, port: int, *flags: str | Path) -> Server:
-        address = f"127.0.0.1:{port}"
+        address = self.unix_address() if self.scenario.shared_memory else f"127.0.0.1:{port}"
 
         def load(seconds: float) -> Json:
             return report_of([*load_command(self.setup, address, self.scenario, seconds), *flags])

@@ -12,7 +12,7 @@ from . import PRODUCT, ROOT, BenchError
 from .processes import Json, Process, output_of
 from .results import Part
 from .rounds import Setup, announced, turns
-from .scenarios import CALLS, RANKING
+from .scenarios import CALLS, RANKING, Scenario
 from .servers import Server, Starter, load_command, report_of
 
 WARM_UP_SECONDS = 0.25
@@ -20,7 +20,6 @@ LONE = replace(CALLS["small"], in_flight=1)
 UNIQUE = replace(CALLS["stream"], size="unique")
 LARGE_STREAM = replace(CALLS["large"], stream=True)
 SMALL_CALLS_PER_SECOND = 1000
-SHARED_MEMORY = "shared memory"
 
 Contenders = dict[str, Callable[[], Json]]
 
@@ -91,32 +90,26 @@ def make_tables(setup: Setup) -> Path:
     return folder
 
 
+def in_process(local: Process, scenario: Scenario, seconds: float) -> Json:
+    local.ask(scenario.order(WARM_UP_SECONDS))
+    return local.ask(scenario.order(seconds))
+
+
 def measure_ranking(setup: Setup, part: Part) -> None:
-    if not setup.wants("ranking"):
-        return
     if "numpy" not in part.versions:
         print("skipping the ranking job, whose tables the peer numpy makes", file=sys.stderr)
         return
-    tables = make_tables(setup)
-    with ExitStack() as running:
-        starter = Starter(setup, running, RANKING, tables)
-        servers = [PRODUCT, *(peer for peer in part.versions if peer != "numpy")]
-        contenders: Contenders = {
-            name: partial(warm_and_load, setup, starter.start(name)) for name in servers
-        }
-        local = running.enter_context(Process([*setup.python("numpy", "numpy_ranking.py"), tables]))
-        local.ask({})
-
-        def in_process() -> Json:
-            local.ask(RANKING.order(WARM_UP_SECONDS))
-            return local.ask(RANKING.order(setup.load_seconds))
-
-        def through_shared_memory() -> Json:
-            command = load_command(setup, starter.unix_address(), RANKING, setup.load_seconds)
-            # As few checks as NumPy gets, since each empties the caches.
-            return report_of(
-                [*command, "--shared-memory", "--tables", tables, "--check-every", "32"]
-            )
-
-        contenders |= {"numpy": in_process, SHARED_MEMORY: through_shared_memory}
-        race(part, "ranking", contenders)
+    servers = [PRODUCT, *(peer for peer in part.versions if peer != "numpy")]
+    for case in filter(setup.wants, RANKING):
+        scenario, tables = RANKING[case], make_tables(setup)
+        with ExitStack() as running:
+            starter = Starter(setup, running, scenario, tables)
+            contenders: Contenders = {
+                name: partial(warm_and_load, setup, starter.start(name)) for name in servers
+            }
+            if scenario.shared_memory:
+                command = [*setup.python("numpy", "numpy_ranking.py"), tables]
+                local = running.enter_context(Process(command))
+                local.ask({})
+                contenders["numpy"] = partial(in_process, local, scenario, setup.load_seconds)
+            race(part, case, contenders)

@@ -9,8 +9,8 @@ from .install import PEERS
 from .kernels import ONE_WORKER, TWO_WORKERS
 from .markdown import Figure, Target, micros, number, table, target_table
 from .results import Part
-from .scenarios import CALLS
-from .services import SHARED_MEMORY, SMALL_CALLS_PER_SECOND
+from .scenarios import CALLS, RANKING
+from .services import SMALL_CALLS_PER_SECOND
 
 # The most that the product's server CPU a call may be, over each peer's.
 CPU_TARGETS = {
@@ -206,26 +206,31 @@ def latency(part: Part) -> Section:
 
 
 def ranking(part: Part) -> Section:
-    numpy = part.median("ranking", "numpy", "p50_seconds")
-    kernel = part.median("ranking", SHARED_MEMORY, "kernel_p50_seconds")
-    trip = part.median("ranking", SHARED_MEMORY, "p50_seconds")
-    cpu = versus(part, "ranking", "triton", "cpu_seconds")
+    numpy = part.median("shared", "numpy", "p50_seconds")
+    kernel = part.median("shared", PRODUCT, "kernel_p50_seconds")
+    trip = part.median("shared", PRODUCT, "p50_seconds")
+    reply, shared = (versus(part, case, "triton", "cpu_seconds") for case in RANKING)
     targets = [
         Target("Kernel time, over NumPy's", ratio(kernel, numpy), "at most", 0.5),
         Target("Round trip with shared memory, over NumPy's", ratio(trip, numpy), "at most", 1.5),
-        Target("Server CPU a call, over Triton's", cpu, "at most", 0.2),
+        Target("Server CPU over Triton's, output in a TCP reply", reply, "at most", 0.2),
+        Target("Server CPU over Triton's, output in shared memory", shared, "at most", 0.2),
     ]
     rows = [
-        ["NumPy, in process", *load_cells(part, "ranking", "numpy")],
-        [f"{PRODUCT}, its kernel alone", "", "", "", micros(kernel), ""],
-        [f"{PRODUCT}, Unix socket and shared memory", *load_cells(part, "ranking", SHARED_MEMORY)],
+        ["In process", "NumPy", *load_cells(part, "shared", "numpy")],
+        ["", f"{PRODUCT}'s kernel", "", "", "", micros(kernel), ""],
         *(
-            [f"{title(name)}, TCP with the output in the reply", *load_cells(part, "ranking", name)]
+            [
+                RANKING[case].title if name == PRODUCT else "",
+                title(name),
+                *load_cells(part, case, name),
+            ]
+            for case, measured in part.cases.items()
             for name in (PRODUCT, "triton")
-            if name in part.cases["ranking"]
+            if name in measured
         ),
     ]
-    return Section([target_table(targets), table(["", *LOAD_HEADER], rows)], targets)
+    return Section([target_table(targets), table(["", "", *LOAD_HEADER], rows)], targets)
 
 
 def caption(name: str, part: Part) -> str:

@@ -6,11 +6,8 @@ import time
 from functools import partial
 from pathlib import Path
 
-from ranking import Ranking
+from ranking import CALLS_PER_CHECK, Ranking
 from worker import Json, answer_each
-
-# Checking a result empties the caches, which would slow the call after it.
-CALLS_PER_CHECK = 32
 
 
 def time_calls(job: Ranking, order: Json) -> Json:

@@ -10,6 +10,8 @@ Array = NDArray[Any]
 
 CANDIDATES = 500
 USER_WIDTH, CROSS_WIDTH = 200, 13
+# Checking a result empties the caches, which would slow the call after it.
+CALLS_PER_CHECK = 32
 
 
 class Ranking:

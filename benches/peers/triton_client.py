@@ -1,14 +1,20 @@
 """Loads triton_model.py over gRPC: `triton_client.py PORT [TABLES]`."""
 
 import sys
+from itertools import count
+from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 from queue import SimpleQueue
 
 import grpc
 from closed_loop import Call, Reply, concat_inputs, drive
 from grpc_options import OPTIONS
-from ranking import Array, Ranking
-from tritonclient.grpc.service_pb2 import ModelInferRequest
+from ranking import CALLS_PER_CHECK, Array, Ranking
+from tritonclient.grpc.service_pb2 import (
+    ModelInferRequest,
+    SystemSharedMemoryRegisterRequest,
+    SystemSharedMemoryUnregisterRequest,
+)
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub as Stub
 from worker import Json, answer_each
 
@@ -48,7 +54,40 @@ def load_concat(stub: Stub, order: Json) -> Json:
         outbox.put(None)
 
 
+def load_ranking_into(region: SharedMemory, stub: Stub, job: Ranking, order: Json) -> Json:
+    numbers = count()
+
+    def send() -> Call:
+        inputs, is_checked = job.draw(), next(numbers) % CALLS_PER_CHECK == 0
+        request = encode(inputs)
+        parameters = request.outputs.add(name="output").parameters
+        parameters["shared_memory_region"].string_param = region.name
+        parameters["shared_memory_byte_size"].int64_param = region.size
+        future = stub.ModelInfer.future(request, timeout=PATIENCE_SECONDS)
+
+        def wait() -> bytes:
+            future.result()
+            return b""
+
+        return wait, lambda _: not is_checked or bytes(region.buf or b"") == job.expected(*inputs)
+
+    stub.SystemSharedMemoryRegister(
+        SystemSharedMemoryRegisterRequest(name=region.name, key=region.name, byte_size=region.size)
+    )
+    report = drive(order, send)
+    stub.SystemSharedMemoryUnregister(SystemSharedMemoryUnregisterRequest(name=region.name))
+    return report
+
+
 def load_ranking(stub: Stub, job: Ranking, order: Json) -> Json:
+    if order["shared_memory"]:
+        region = SharedMemory(create=True, size=job.features.nbytes)
+        try:
+            return load_ranking_into(region, stub, job, order)
+        finally:
+            region.close()
+            region.unlink()
+
     def send() -> Call:
         inputs = job.draw()
         return call(stub, encode(inputs)), lambda reply: reply == job.expected(*inputs)
