@@ -19,13 +19,13 @@ class Plan:
 
 KERNEL_PEERS = ("numpy", "pytorch", "onnxruntime", "onednn")
 
-# A round of a kernel is already a median of many calls, so those parts have fewer.
+# Parts have more rounds where a target lies within the noise of a few.
 PARTS = {
-    "kernels": Plan(KERNEL_PEERS, 3, kernels.measure_kernels, tables.kernels, charts.kernels_chart),
-    "shapes": Plan(KERNEL_PEERS, 3, kernels.measure_shapes, tables.kernels),
-    "layouts": Plan(("onednn",), 3, kernels.measure_layouts, tables.layouts),
-    "gathers": Plan(("numpy",), 3, kernels.measure_gathers, tables.gathers),
-    "scaling": Plan((), 3, kernels.measure_scaling, tables.scaling),
+    "kernels": Plan(KERNEL_PEERS, 5, kernels.measure_kernels, tables.kernels, charts.kernels_chart),
+    "shapes": Plan(KERNEL_PEERS, 5, kernels.measure_shapes, tables.kernels),
+    "layouts": Plan(("onednn",), 11, kernels.measure_layouts, tables.layouts),
+    "gathers": Plan(("numpy",), 5, kernels.measure_gathers, tables.gathers),
+    "scaling": Plan((), 5, kernels.measure_scaling, tables.scaling),
     "calls": Plan(
         ("tonic", "grpcio", "flight", "triton", "tcp"),
         5,
@@ -35,5 +35,5 @@ PARTS = {
     ),
     "unique": Plan(("tonic",), 5, services.measure_unique, tables.unique),
     "latency": Plan(("tonic",), 5, services.measure_latency, tables.latency),
-    "ranking": Plan(("numpy", "triton"), 5, services.measure_ranking, tables.ranking),
+    "ranking": Plan(("numpy", "triton"), 11, services.measure_ranking, tables.ranking),
 }
