@@ -1,5 +1,7 @@
 """Deadlines, and calls that outlive a connection or a server."""
 
+import asyncio
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, takewhile
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 
 import tensorsplice as ts
-from harness import noise, same, until
+from harness import PATIENCE, noise, same, until
 from tensorsplice import ops
 from tensorsplice._retry import Attempts
 
@@ -111,3 +113,19 @@ def test_pauses_are_jittered_and_double_up_to_a_second():
     for n, pause in enumerate(pauses):
         assert min(0.01 * 2**n, 1) / 2 <= pause <= min(0.01 * 2**n, 1)
     assert len(set(pauses)) == 12
+
+
+def test_closing_a_client_does_not_cancel_the_task_of_a_call_in_flight(loop):
+    async def main(port):
+        client = ts.AsyncClient(f"127.0.0.1:{port}")
+        calls = [asyncio.create_task(client.describe()) for _ in range(2)]
+        await asyncio.sleep(0)
+        calls[1].cancel()
+        await client.close()
+        await asyncio.wait(calls, timeout=PATIENCE)
+        assert [call.cancelled() for call in calls] == [False, True]
+        with pytest.raises(ValueError, match="the client is closed"):
+            calls[0].result()
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        asyncio.run_coroutine_threadsafe(main(silent.getsockname()[1]), loop).result(PATIENCE)

@@ -8,7 +8,7 @@ from typing import Any, cast
 import grpc
 
 from ._errors import from_rpc
-from ._transport import SERVICE, Digest, Stream, Transport, ended
+from ._transport import SERVICE, Digest, Stream, Transport, closed, ended
 
 # The event loop holds its tasks only weakly.
 _shielded: set[asyncio.Task[None]] = set()
@@ -21,6 +21,11 @@ class AsyncioTransport(Transport):
             return cast(bytes, await method(request, timeout=timeout, metadata=self._metadata))
         except grpc.RpcError as failure:
             raise from_rpc(failure) from None
+        except asyncio.CancelledError:
+            # Closing a channel raises this in the tasks of its calls, which nobody has cancelled.
+            if self.closed and (task := asyncio.current_task()) and not task.cancelling():
+                raise closed() from None
+            raise
 
     def stream(self, digest: Digest) -> Stream:
         method = self._method(grpc.aio, "stream_stream", SERVICE + "Stream")

@@ -72,6 +72,10 @@ class Stream(Protocol):
     def cancel(self) -> None: ...
 
 
+def closed() -> ValueError:
+    return ValueError("the client is closed")
+
+
 def ended() -> Exception:
     return Unavailable(grpc.StatusCode.UNAVAILABLE, "", "the stream ended before the result came")
 
@@ -99,7 +103,7 @@ class Transport(ABC):
 
     def _method(self, library: Any, kind: str, path: str) -> Any:
         if self.closed:
-            raise ValueError("the client is closed")
+            raise closed()
         if self._channel is None:
             options = list(self._options.items())
             self._channel = (
