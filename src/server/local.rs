@@ -119,6 +119,11 @@ impl Local {
         self.check_reply_size(inline_bytes).map(|()| bytes)
     }
 
+    /// A remembered request that fails this is decoded as usual, since its ids may be refused first.
+    pub fn allows(&self, held: &Held, working_bytes: u64, inline_bytes: u64) -> bool {
+        self.check_possible(held, working_bytes, inline_bytes).is_ok()
+    }
+
     pub fn check_reply_size(&self, bytes: u64) -> Result<()> {
         let limit = self.max_message_bytes;
         ensure!(

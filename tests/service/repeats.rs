@@ -56,6 +56,27 @@ async fn a_known_recipe_takes_new_ids_and_follows_its_files() {
 }
 
 #[tokio::test]
+async fn a_request_with_two_faults_is_always_refused_for_the_same_one() {
+    let folder = with_recipe(&VERSION_1.replace("missing = \"zero\"", ""));
+    folder.put("t.npy", npy("|u1", &[2, 1 << 20], &vec![0; 2 << 20]));
+    let limits = ["--max-message-size", "2MiB", "--memory-budget", "16MiB"];
+    let (_server, client) = folder.serve(&limits).await;
+    let of = |ids: &[i64]| {
+        let (user, cross) = (vec![0; 2], vec![0; ids.len()]);
+        let cross = tensor(Dtype::Uint8, &[ids.len(), 1], cross);
+        recipe("r", vec![tensor(Dtype::Uint8, &[1, 2], user), int64s(ids), cross])
+    };
+    first_output(&client, of(&[0])).await.unwrap();
+    let mut call = Call::open(&client).await;
+    for id in 0..u64::from(TURNS) {
+        call.run(id, of(&[9; 20]));
+        assert_eq!(call.outcome(id).await.unwrap_err().code, Code::InvalidArgument as i32);
+        let unary = first_output(&client, of(&[9; 20])).await;
+        assert_eq!(unary.unwrap_err().code(), Code::InvalidArgument);
+    }
+}
+
+#[tokio::test]
 async fn a_known_gather_looks_up_keys_and_counts_each_missing_id_once() {
     let folder = with_recipe(VERSION_1);
     folder.put("item.npy", npy("|u1", &[2, 1], &[5, 6]));

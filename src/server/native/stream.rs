@@ -143,6 +143,7 @@ impl<S: Source> Reader<S> {
         let head = skim::run_head(&message);
         if let Some((id, start)) = head
             && let Some(repeat) = { self.local.repeats.borrow().find(&message[start..]) }
+            && self.local.allows(&held, repeat.template.working_bytes, 0)
             && let Some(filled) = repeat.fill(&self.local.engine, &message, start)
         {
             drop(message);

@@ -30,10 +30,11 @@ async fn respond(local: &Local, mut intake: Intake, record: &mut Record) -> Resu
     let (sender, receiver) = oneshot::channel();
     let repeat = local.repeats.borrow().find(&message);
     if let Some(repeat) = &repeat
+        && let template = &repeat.template
+        && local.allows(&held, template.working_bytes, template.inline_bytes)
         && let Some(filled) = repeat.fill(&local.engine, &message, 0)
     {
         drop(message);
-        let template = &repeat.template;
         record.op = template.label;
         Prompt(local).hold(&mut held, template.working_bytes, template.inline_bytes).await?;
         local.submit_filled(filled, held.reservation, sender);
