@@ -19,7 +19,7 @@ class Scenario:
     shape: tuple[int, ...] = ()
     in_flight: int = 1
     stream: bool = False
-    # Whether the output is written to shared memory, and not sent in the reply.
+    # Whether the output is written to shared memory, and the call made on a Unix socket.
     shared_memory: bool = False
 
     def message_bytes(self) -> int:
@@ -38,5 +38,5 @@ CALLS = {
 }
 RANKING = {
     "ranking": Scenario("Output in a TCP reply", "ranking"),
-    "shared": Scenario("Output in shared memory", "ranking", shared_memory=True),
+    "shared": Scenario("Output in shared memory, Unix socket", "ranking", shared_memory=True),
 }

@@ -43,9 +43,13 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def is_listening(port: int) -> bool:
+def is_listening(address: str) -> bool:
+    if address.startswith("unix:"):
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(address.removeprefix("unix:")) == 0
+    host, _, port = address.rpartition(":")
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((host, int(port))) == 0
 
 
 def load_command(setup: Setup, address: str, scenario: Scenario, seconds: float) -> Command:
@@ -106,7 +110,7 @@ class Starter:
 
     def spawn(self, command: Command, port: int, variables: dict[str, str]) -> Process:
         process = self.running.enter_context(Process(command, variables))
-        process.wait_until(lambda: is_listening(port), f"listen on port {port}")
+        process.wait_until(lambda: is_listening(f"127.0.0.1:{port}"), f"listen on port {port}")
         return process
 
     def with_our_client(self, process: Process, port: int, *flags: str | Path) -> Server:
@@ -117,12 +121,11 @@ class Starter:
 
         return Server(process, address, load)
 
-    def with_python_client(self, process: Process, port: int, peer: str) -> Server:
+    def with_python_client(self, process: Process, address: str, peer: str) -> Server:
         tables = [self.tables] if self.tables else []
-        command: Command = [*self.setup.python(peer, f"{peer}_client.py"), port, *tables]
+        command: Command = [*self.setup.python(peer, f"{peer}_client.py"), address, *tables]
         client = self.running.enter_context(Process(command, TUNED_MALLOC))
         client.ask({})
-        address = f"127.0.0.1:{port}"
         return Server(process, address, lambda seconds: client.ask(self.scenario.order(seconds)))
 
     def unix_address(self) -> str:
@@ -153,7 +156,7 @@ class Starter:
     def flight(self, port: int) -> Server:
         command = self.setup.python("flight", "flight_server.py")
         process = self.spawn([*command, port], port, TUNED_MALLOC)
-        return self.with_python_client(process, port, "flight")
+        return self.with_python_client(process, f"127.0.0.1:{port}", "flight")
 
     def triton(self, port: int) -> Server:
         home, models = self.setup.peers_folder / "triton", self.setup.scratch / f"models-{port}"
@@ -161,18 +164,22 @@ class Starter:
         (models / "job/config.pbtxt").write_text(triton_config(self.scenario, self.tables))
         shutil.copy(PEER_SOURCES / "triton_model.py", models / "job/1/model.py")
         shutil.copy(PEER_SOURCES / "ranking.py", models / "job/1")
+        host = self.unix_address() if self.scenario.shared_memory else "127.0.0.1"
         command: Command = [
             home / TRITON / "bin/tritonserver",
             f"--model-repository={models}",
             f"--backend-directory={home / TRITON / 'backends'}",
-            *("--grpc-address=127.0.0.1", f"--grpc-port={port}", "--allow-http=false"),
+            *(f"--grpc-address={host}", f"--grpc-port={port}", "--allow-http=false"),
             *("--allow-metrics=false", "--log-info=false", "--disable-auto-complete-config"),
             f"--backend-config=python,shm-default-byte-size={128 << 20}",
         ]
         # The model's process embeds the Python that it finds first on these paths.
         python = {"PATH": f"{home}/bin:{os.defpath}", "LD_LIBRARY_PATH": f"{home}/lib"}
-        process = self.spawn(command, port, TUNED_MALLOC | python)
-        return self.with_python_client(process, port, "triton")
+        process = self.running.enter_context(Process(command, TUNED_MALLOC | python))
+        # It adds the port even to a socket's path.
+        address = f"{host}:{port}"
+        process.wait_until(lambda: is_listening(address), f"listen on {address}")
+        return self.with_python_client(process, address, "triton")
 
     def tcp(self, port: int) -> Server:
         echo = self.setup.peers_folder / "tcp/echo"

@@ -1,4 +1,4 @@
-"""Loads flight_server.py: `flight_client.py PORT`."""
+"""Loads flight_server.py: `flight_client.py ADDRESS`."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -56,5 +56,5 @@ def load(client: flight.FlightClient, order: Json) -> Json:
 
 
 if __name__ == "__main__":
-    address = f"grpc://127.0.0.1:{sys.argv[1]}"
+    address = f"grpc://{sys.argv[1]}"
     answer_each(partial(load, flight.connect(address, generic_options=OPTIONS)))

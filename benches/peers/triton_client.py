@@ -1,4 +1,4 @@
-"""Loads triton_model.py over gRPC: `triton_client.py PORT [TABLES]`."""
+"""Loads triton_model.py over gRPC: `triton_client.py ADDRESS [TABLES]`."""
 
 import sys
 from itertools import count
@@ -96,7 +96,7 @@ def load_ranking(stub: Stub, job: Ranking, order: Json) -> Json:
 
 
 def main() -> None:
-    channel = grpc.insecure_channel(f"127.0.0.1:{sys.argv[1]}", OPTIONS)
+    channel = grpc.insecure_channel(sys.argv[1], OPTIONS)
     stub = Stub(channel)
     job = Ranking(Path(sys.argv[2])) if sys.argv[2:] else None
     answer_each(lambda order: load_ranking(stub, job, order) if job else load_concat(stub, order))
