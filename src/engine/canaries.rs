@@ -100,3 +100,19 @@ fn every_cut_of_a_short_row_keeps_within_its_buffers() {
         }
     }
 }
+
+#[test]
+fn blocks_of_channels_keep_within_their_buffers() {
+    let mut generator = Generator::new(23);
+    let layouts = [Layout::Nhwc, Layout::Nchw8c, Layout::Nchw16c];
+    for dtype in [Dtype::Float16, Dtype::Float32, Dtype::Float64] {
+        // Few blocks and many, with a part of one left over, and an odd number of pixels.
+        for dims in [[2, 16, 3, 7], [1, 48, 5, 7], [1, 44, 4, 8], [1, 272, 3, 7]] {
+            for (from, to) in layouts.iter().flat_map(|&from| layouts.map(|to| (from, to))) {
+                let input = generator.tensor(dtype, &dims, from, Lod::NONE);
+                let change = request(Op::Concat { axis: 0, output_layout: Some(to) }, vec![input]);
+                run_between_canaries(Cpu::detect(), &change, &mut generator.rng);
+            }
+        }
+    }
+}

@@ -16,8 +16,9 @@ use crate::plan::Direction;
 pub struct Shape {
     pub direction: Direction,
     pub tile_rows: usize,
-    /// How many columns ahead a lane is asked for.
-    pub lookahead: usize,
+    /// How many columns ahead a lane is asked for. A few lanes are left to the hardware, and their
+    /// tiles are so small that the next one is wanted in the first-level cache.
+    pub lookahead: Option<usize>,
     /// Whether two tiles of wide rows fit the second-level cache.
     pub prefetch_wide: bool,
 }
@@ -46,8 +47,8 @@ pub unsafe fn copy(isa: Isa, shape: Shape, columns: &[Column], wide_stride: usiz
 #[inline(always)]
 pub(super) unsafe fn by_tiles(shape: Shape, columns: &[Column], wide_stride: usize, rows: usize) {
     let Shape { direction, tile_rows, lookahead, prefetch_wide } = shape;
-    let (mut later, mut later_row) =
-        (lookahead % columns.len(), lookahead / columns.len() * tile_rows);
+    let (mut later, mut later_row) = lookahead
+        .map_or((0, rows), |ahead| (ahead % columns.len(), ahead / columns.len() * tile_rows));
     for row in (0..rows).step_by(tile_rows) {
         let count = tile_rows.min(rows - row);
         let mut next_tile = columns[0].wide.wrapping_add((row + tile_rows) * wide_stride);
@@ -64,9 +65,11 @@ pub(super) unsafe fn by_tiles(shape: Shape, columns: &[Column], wide_stride: usi
                 }
             }
             if prefetch_wide && row + tile_rows < rows {
-                (0..count * width)
-                    .step_by(64)
-                    .for_each(|at| runs::prefetch_far(next_tile.wrapping_add(at)));
+                let lines = (0..count * width).step_by(64).map(|at| next_tile.wrapping_add(at));
+                match lookahead {
+                    Some(_) => lines.for_each(|line| runs::prefetch_far(line)),
+                    None => lines.for_each(|line| runs::prefetch(line)),
+                }
                 next_tile = next_tile.wrapping_add(count * width);
             }
             let in_lane = (lane.wrapping_add(row * width), width);

@@ -68,7 +68,7 @@ impl Backend for Cpu {
     }
 
     fn tune(&self, pattern: &Pattern) -> Tuning {
-        Tuning::new(pattern)
+        Tuning::new(self.isa, pattern)
     }
 }
 

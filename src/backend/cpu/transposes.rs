@@ -3,8 +3,14 @@
 
 use std::{arch::x86_64::*, ptr, sync::OnceLock};
 
-use super::weave::{Grid, LINE_BYTES, Lanes};
+use super::{
+    runs,
+    weave::{Grid, LINE_BYTES, Lanes},
+};
 use crate::plan::Direction;
+
+/// The hardware follows this many lanes by itself, if each turn takes one line of them.
+const FOLLOWED_LANES: usize = 16;
 
 /// Moves the grid with vector shuffles, or returns false if its shape does not suit them.
 ///
@@ -81,6 +87,28 @@ unsafe fn by_tiles<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
     }
 }
 
+/// For a few lanes that fill the wide rows and need no shuffles, as blocks of channels do. Goes
+/// through the wide side in order, and asks ahead for that side alone.
+#[inline(always)]
+unsafe fn in_order<const W: usize>(grid: Grid<impl Lanes>) {
+    const AHEAD_BYTES: usize = 4 << 10;
+    let (turn_rows, turn_bytes) = (LINE_BYTES.div_ceil(W), LINE_BYTES.max(W));
+    for first_row in blocks(0, grid.rows, turn_rows) {
+        let later = grid.in_wide(0, first_row).wrapping_add(AHEAD_BYTES);
+        for lane in 0..grid.lane_count {
+            for at in (0..turn_bytes).step_by(LINE_BYTES) {
+                runs::prefetch(later.wrapping_add(lane * turn_bytes + at));
+            }
+            for row in first_row..first_row + turn_rows {
+                // SAFETY: this lane and row are within the grid.
+                unsafe {
+                    block::<W, 1>(&grid, |_| grid.in_lane(lane, row), grid.in_wide(lane, row))
+                };
+            }
+        }
+    }
+}
+
 /// The rows of a tile of [`by_lines`]. Wide elements get several lines, or else lanes that share
 /// their cache sets would evict what was asked for.
 const fn line_rows(width: usize) -> usize {
@@ -95,6 +123,10 @@ const fn line_rows(width: usize) -> usize {
 /// is bound by memory only while its loops are short and of a constant length.
 #[inline(always)]
 unsafe fn by_lines<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
+    if W >= 32 && grid.lane_count <= FOLLOWED_LANES && grid.lane_count * W == grid.wide_stride {
+        // SAFETY: the caller vouches for the grid, whose rows make a turn or more.
+        return unsafe { in_order::<W>(grid) };
+    }
     let (tile_rows, block_rows) = (line_rows(W), (32 / W).max(1));
     let rows_ahead = grid.rows_ahead(tile_rows);
     for first_row in blocks(0, grid.rows, tile_rows) {

@@ -1,7 +1,7 @@
 //! Chooses, once for each primitive, how its moves are grouped and how many rows make a tile.
 
-use super::{columns, shuffles};
-use crate::plan::{Pass, Pattern, Place, Unit};
+use super::{Isa, columns, shuffles};
+use crate::plan::{Direction, Move, Pass, Pattern, Place, Unit};
 
 /// A tile's wide rows stay in the first-level cache while every move visits them.
 const TILE_BYTES: u64 = 16 << 10;
@@ -11,6 +11,10 @@ const LANE_BYTES: u64 = 512;
 const MAX_TILE_BYTES: u64 = 256 << 10;
 /// The hardware follows runs of this mean length by itself, and they can be written past the cache.
 const LONG_RUN_BYTES: u64 = 512;
+/// Plain columns ask for the next tile while they copy one, and so take smaller tiles.
+const COLUMN_TILE_BYTES: u64 = 4 << 10;
+/// The hardware follows the lanes of this many columns by itself, if their turns are short.
+const FEW_COLUMNS: usize = 4;
 /// How far ahead of their copying the lanes of plain columns are asked for.
 const LOOKAHEAD_BYTES: u64 = 2048;
 
@@ -28,33 +32,29 @@ pub(super) struct Schedule {
 }
 
 impl Tuning {
-    pub(super) fn new(pattern: &Pattern) -> Self {
-        Self { passes: pattern.passes().iter().map(schedule).collect() }
+    pub(super) fn new(isa: Isa, pattern: &Pattern) -> Self {
+        Self { passes: pattern.passes().iter().map(|pass| schedule(isa, pass)).collect() }
     }
 }
 
-fn schedule(pass: &Pass) -> Schedule {
+fn schedule(isa: Isa, pass: &Pass) -> Schedule {
     let units = pass.units(|first, lane| lane == first && matches!(lane, 1 | 2 | 4 | 8));
-    // A lone unit shares its rows with no other, so it gains nothing from tiles.
-    if units.len() <= 1 {
+    // A lone unit shares its rows with no other, so it gains nothing from tiles. Long runs are read
+    // up to twice as fast from one source at a time, except by the copy that asks ahead for both
+    // sides, which needs its destination in order.
+    if units.len() <= 1 || (joins_long_runs(pass) && !isa.slow_streaming) {
         return Schedule { units, tile_steps: u64::MAX, columns: None, shuffles: Vec::new() };
     }
     let (moves, step_bytes) = (pass.moves(), pass.step_bytes());
-    let mean_run = step_bytes / moves.len() as u64;
-    let wanted = (TILE_BYTES / step_bytes).max(LANE_BYTES.div_ceil(mean_run)).next_power_of_two();
-    let tile_steps = wanted.min(1 << (MAX_TILE_BYTES / step_bytes).max(1).ilog2());
     let fills_vectors = |unit: &Unit| match unit {
         Unit::Weave(weave) => weave.moves.len() as u64 * moves[weave.moves.start].run_bytes >= 32,
         Unit::Single(_) => false,
     };
     let columns = match &pass.units(|_, lane| lane <= TILE_BYTES)[..] {
-        [Unit::Weave(all)] if mean_run < LONG_RUN_BYTES && !units.iter().any(fills_vectors) => {
-            Some(columns::Shape {
-                direction: all.direction,
-                tile_rows: tile_steps as usize,
-                lookahead: (LOOKAHEAD_BYTES / (tile_steps * mean_run)).max(1) as usize,
-                prefetch_wide: tile_steps > 1,
-            })
+        [Unit::Weave(all)]
+            if mean_run(pass) < LONG_RUN_BYTES && !units.iter().any(fills_vectors) =>
+        {
+            Some(column_shape(pass, all.direction))
         }
         _ => None,
     };
@@ -67,5 +67,36 @@ fn schedule(pass: &Pass) -> Schedule {
         let widths: Vec<usize> = moves.iter().map(|each| each.run_bytes as usize).collect();
         shuffles::for_block(shape.direction, &widths)
     });
-    Schedule { units, tile_steps, columns, shuffles }
+    Schedule { units, tile_steps: tile_steps(pass, TILE_BYTES, LANE_BYTES), columns, shuffles }
+}
+
+fn mean_run(pass: &Pass) -> u64 {
+    pass.step_bytes() / pass.moves().len() as u64
+}
+
+/// Whether the runs are long, and each move reads its source from end to end.
+fn joins_long_runs(pass: &Pass) -> bool {
+    let is_whole = |each: &Move| each.src.is_some_and(|src| src.row_stride == each.run_bytes);
+    mean_run(pass) >= LONG_RUN_BYTES && pass.moves().iter().all(is_whole)
+}
+
+/// Enough steps for `wide_bytes` in all, and for `lane_bytes` of an average move.
+fn tile_steps(pass: &Pass, wide_bytes: u64, lane_bytes: u64) -> u64 {
+    let wanted = (wide_bytes / pass.step_bytes()).max(lane_bytes.div_ceil(mean_run(pass)));
+    wanted.next_power_of_two().min(1 << (MAX_TILE_BYTES / pass.step_bytes()).max(1).ilog2())
+}
+
+fn column_shape(pass: &Pass, direction: Direction) -> columns::Shape {
+    let is_few = pass.moves().len() <= FEW_COLUMNS;
+    let rows = match is_few {
+        true => tile_steps(pass, COLUMN_TILE_BYTES / 2, 0),
+        false => tile_steps(pass, COLUMN_TILE_BYTES, LANE_BYTES),
+    };
+    let lookahead = (LOOKAHEAD_BYTES / (rows * mean_run(pass))).max(1) as usize;
+    columns::Shape {
+        direction,
+        tile_rows: rows as usize,
+        lookahead: (!is_few).then_some(lookahead),
+        prefetch_wide: rows > 1,
+    }
 }
