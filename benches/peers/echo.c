@@ -60,6 +60,8 @@ static void serve(struct sockaddr_in address, size_t bytes, size_t in_flight) {
   char *buffer = pages(bytes * in_flight);
   for (int peer; (peer = accept(listener, NULL, NULL)) >= 0; close(peer)) {
     enable(peer, IPPROTO_TCP, TCP_NODELAY);
+    // As tensorsplice does on loopback, so that no timers pace a reply.
+    if (setsockopt(peer, IPPROTO_TCP, TCP_CONGESTION, "reno", 4)) err(1, "choosing Reno");
     echo(peer, buffer, bytes, bytes * in_flight);
   }
   err(1, "accepting");

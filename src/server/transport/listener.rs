@@ -2,6 +2,7 @@
 
 use std::{
     fmt, fs, io,
+    net::IpAddr,
     os::{
         fd::{AsRawFd, RawFd},
         unix::fs::FileTypeExt,
@@ -115,7 +116,7 @@ impl Listener {
             Self::Tcp(listener) => {
                 let (socket, peer) = listener.accept().await?;
                 // Tuning fails only for a peer that has already gone, which the first read shows.
-                let _ = tune(&socket);
+                let _ = tune(&socket, peer.ip());
                 Ok((Socket::Tcp(socket.into_std()?), peer.to_string()))
             }
             Self::Unix(listener, _) => {
@@ -125,13 +126,20 @@ impl Listener {
     }
 }
 
-fn tune(socket: &tokio::net::TcpStream) -> io::Result<()> {
+fn tune(socket: &tokio::net::TcpStream, peer: IpAddr) -> io::Result<()> {
     // Otherwise a small reply can wait 40 ms for the peer's delayed acknowledgement.
     socket.set_nodelay(true)?;
     sockopt::set_socket_keepalive(socket, true)?;
     sockopt::set_tcp_keepidle(socket, KEEPALIVE)?;
     sockopt::set_tcp_keepintvl(socket, KEEPALIVE / 3)?;
-    Ok(sockopt::set_tcp_keepcnt(socket, 3)?)
+    sockopt::set_tcp_keepcnt(socket, 3)?;
+    if peer.to_canonical().is_loopback() {
+        // Loopback has no link to congest, and BBR would pace a large reply with timers. Reno does
+        // not, and every Linux has it and lets anyone choose it.
+        #[cfg(target_os = "linux")]
+        sockopt::set_tcp_congestion(socket, "reno")?;
+    }
+    Ok(())
 }
 
 impl Drop for Listener {
@@ -148,4 +156,23 @@ fn is_abandoned_socket(path: &Path) -> bool {
     fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
         && std::os::unix::net::UnixStream::connect(path)
             .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_peer_on_loopback_has_its_congestion_control_chosen() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let systems = sockopt::tcp_congestion(&listener).unwrap();
+        for (peer, expected) in
+            [("127.0.0.1", "reno"), ("::ffff:127.0.0.1", "reno"), ("192.0.2.1", &systems)]
+        {
+            let _caller = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            let (socket, _) = listener.accept().await.unwrap();
+            tune(&socket, peer.parse().unwrap()).unwrap();
+            assert_eq!(sockopt::tcp_congestion(&socket).unwrap(), expected, "{peer}");
+        }
+    }
 }
