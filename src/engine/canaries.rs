@@ -41,8 +41,9 @@ fn run_between_canaries(mut cpu: Cpu, request: &Request, rng: &mut fastrand::Rng
     for (_, result) in
         results.iter().enumerate().filter(|(at, _)| computed.iter().all(|each| each.0 != *at))
     {
-        // Outputs in shared memory can start anywhere.
-        expected.resize(expected.len() + rng.usize(64..128), CANARY);
+        // Outputs in shared memory can start anywhere, and some routines take only aligned ones.
+        let start = expected.len() + rng.usize(64..128);
+        expected.resize(if rng.bool() { start } else { start.next_multiple_of(32) }, CANARY);
         targets.push(Target::Buffer(expected.len() as u64));
         slots.push(result.data.len() as u64);
         expected.extend_from_slice(&result.data);
@@ -56,7 +57,7 @@ fn run_between_canaries(mut cpu: Cpu, request: &Request, rng: &mut fastrand::Rng
     let mut buffer = Pool::new(0).take(expected.len()).unwrap();
     buffer.fill(CANARY);
     let inputs = sources.iter().map(|source| Bytes::from(Box::<[u8]>::from(&source[..]))).collect();
-    let work = Work::new(plan, inputs, buffer, targets.into()).unwrap();
+    let work = Work::new(Arc::new(plan), inputs, buffer, targets.into()).unwrap();
     for part in parts {
         cpu.run(&mut [Task { part, ..Task::whole(&work) }]).unwrap();
     }
@@ -106,12 +107,17 @@ fn blocks_of_channels_keep_within_their_buffers() {
     let mut generator = Generator::new(23);
     let layouts = [Layout::Nhwc, Layout::Nchw8c, Layout::Nchw16c];
     for dtype in [Dtype::Float16, Dtype::Float32, Dtype::Float64] {
-        // Few blocks and many, with a part of one left over, and an odd number of pixels.
-        for dims in [[2, 16, 3, 7], [1, 48, 5, 7], [1, 44, 4, 8], [1, 272, 3, 7]] {
+        // Few blocks and many, with a part of one left over, and an odd number of pixels. The last
+        // is large enough to get a buffer that starts on a page.
+        for dims in [[2, 16, 3, 7], [1, 48, 5, 7], [1, 44, 4, 8], [1, 272, 3, 7], [2, 32, 23, 23]] {
             for (from, to) in layouts.iter().flat_map(|&from| layouts.map(|to| (from, to))) {
                 let input = generator.tensor(dtype, &dims, from, Lod::NONE);
                 let change = request(Op::Concat { axis: 0, output_layout: Some(to) }, vec![input]);
-                run_between_canaries(Cpu::detect(), &change, &mut generator.rng);
+                for streaming_bytes in [u64::MAX, 0, 0] {
+                    let mut cpu = Cpu { streaming_bytes, ..Cpu::detect() };
+                    cpu.isa.slow_streaming = false;
+                    run_between_canaries(cpu, &change, &mut generator.rng);
+                }
             }
         }
     }

@@ -126,6 +126,7 @@ impl Walker<'_> {
                     dst_stride: each.dst.row_stride as usize,
                     index,
                     fill: self.pass.fill(),
+                    isa: self.mode.isa,
                 };
                 return runs::copy(self.mode, walk, each.run_bytes as usize);
             }

@@ -43,7 +43,7 @@ impl Cpu {
             isa,
             // A copy that asks ahead leaves its output in cache, and so can be used sooner.
             streaming_bytes: isa::last_level_cache_bytes()
-                / if isa.slow_streaming { 16 } else { 4 },
+                / if isa.slow_streaming { 16 } else { 8 },
             part_bytes: PART_BYTES,
         }
     }

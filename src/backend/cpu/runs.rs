@@ -17,7 +17,7 @@ const LIBRARY_BYTES: usize = 2048;
 /// Shorter runs have too many partial cache lines to be written past the cache.
 const MIN_STREAMING_BYTES: usize = 512;
 /// How far ahead of its copying a gather asks for rows, in cache lines.
-const PREFETCH_LINES: usize = 48;
+const PREFETCH_LINES: usize = 96;
 /// How far ahead of their writing runs with gaps between them are asked for.
 const RUNS_AHEAD: usize = 6;
 
@@ -51,6 +51,7 @@ pub struct Indexed<'a> {
     pub dst_stride: usize,
     pub index: &'a [u64],
     pub fill: Fill,
+    pub isa: Isa,
 }
 
 /// A way of visiting runs.
@@ -75,7 +76,8 @@ impl Walk for Strided {
         let sparse = is_sparse(bytes, self.dst_stride);
         for at in 0..self.count {
             if sparse {
-                ask_for(self.dst.wrapping_add((at + RUNS_AHEAD) * self.dst_stride), bytes, false);
+                let later = self.dst.wrapping_add((at + RUNS_AHEAD) * self.dst_stride);
+                ask_for::<NEAR>(later, bytes, false);
             }
             // SAFETY: the caller vouches for each of the runs.
             unsafe {
@@ -100,15 +102,17 @@ impl Walk for Indexed<'_> {
         let start = |row: u64| self.src.wrapping_add((row as usize).wrapping_mul(self.src_stride));
         let ahead = PREFETCH_LINES / wanted.div_ceil(64).max(1);
         for &row in self.index.iter().take(ahead) {
-            ask_for(start(row), wanted, aligned);
+            ask_for::<FAR>(start(row), wanted, aligned);
         }
-        let sparse = is_sparse(bytes, self.dst_stride);
+        // On other processors these requests only take the place of those for the rows.
+        let sparse = self.isa.slow_streaming && is_sparse(bytes, self.dst_stride);
         for (at, &row) in self.index.iter().enumerate() {
             if sparse {
-                ask_for(self.dst.wrapping_add((at + RUNS_AHEAD) * self.dst_stride), bytes, false);
+                let later = self.dst.wrapping_add((at + RUNS_AHEAD) * self.dst_stride);
+                ask_for::<NEAR>(later, bytes, false);
             }
             if let Some(&later) = self.index.get(at + ahead) {
-                ask_for(start(later), wanted, aligned);
+                ask_for::<FAR>(start(later), wanted, aligned);
             }
             // SAFETY: the caller vouches for each destination, and for each row that is not blank.
             unsafe {
@@ -130,16 +134,16 @@ fn is_sparse(bytes: usize, stride: usize) -> bool {
 
 /// Asks for every line of a run, which takes one more unless it is known to start on a line.
 #[inline(always)]
-fn ask_for(start: *const u8, bytes: usize, aligned: bool) {
+fn ask_for<const LOCALITY: i32>(start: *const u8, bytes: usize, aligned: bool) {
     let mut at = 0;
     while at < bytes {
-        prefetch(start.wrapping_add(at));
+        hint::<LOCALITY>(start.wrapping_add(at));
         // Without this the compiler unrolls the loop, which costs a short run more than it saves.
         compiler_fence(Ordering::SeqCst);
         at += 64;
     }
     if !aligned {
-        prefetch(start.wrapping_add(bytes).wrapping_sub(1));
+        hint::<LOCALITY>(start.wrapping_add(bytes).wrapping_sub(1));
     }
 }
 

@@ -4,7 +4,7 @@
 use std::{arch::x86_64::*, ptr, sync::OnceLock};
 
 use super::{
-    runs,
+    runs::{self, Mode},
     weave::{Grid, LINE_BYTES, Lanes},
 };
 use crate::plan::Direction;
@@ -17,7 +17,7 @@ const FOLLOWED_LANES: usize = 16;
 /// The routines hold 32 bytes of a lane in a vector. Its halves belong to two groups of wide
 /// rows, and never mix, since AVX2 shuffles only within halves.
 #[target_feature(enable = "avx2")]
-pub unsafe fn transpose(grid: Grid<impl Lanes>) -> bool {
+pub unsafe fn transpose(mode: Mode, grid: Grid<impl Lanes>) -> bool {
     let row_bytes = grid.lane_count * grid.width;
     if !matches!(grid.width, 1 | 2 | 4 | 8 | 16 | 32 | 64 | 128) || grid.rows * grid.width < 32 {
         return false;
@@ -25,6 +25,9 @@ pub unsafe fn transpose(grid: Grid<impl Lanes>) -> bool {
     // SAFETY: each routine's conditions on the shape are checked here.
     unsafe {
         match (grid.width, grid.lane_count) {
+            (32, _) if can_stream(mode, &grid) => stream_in_order::<32>(grid),
+            (64, _) if can_stream(mode, &grid) => stream_in_order::<64>(grid),
+            (128, _) if can_stream(mode, &grid) => stream_in_order::<128>(grid),
             (1, 16..) => by_vectors::<1, 16, _>(grid),
             (2, 8..) => by_vectors::<2, 8, _>(grid),
             (4, 4..) => by_vectors::<4, 4, _>(grid),
@@ -87,8 +90,41 @@ unsafe fn by_tiles<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
     }
 }
 
-/// For a few lanes that fill the wide rows and need no shuffles, as blocks of channels do. Goes
-/// through the wide side in order, and asks ahead for that side alone.
+/// Whether a few lanes fill the wide rows and need no shuffles, as blocks of channels do.
+#[inline(always)]
+fn is_few_blocks(grid: &Grid<impl Lanes>) -> bool {
+    grid.width >= 32
+        && grid.lane_count <= FOLLOWED_LANES
+        && grid.lane_count * grid.width == grid.wide_stride
+}
+
+#[inline(always)]
+fn can_stream(mode: Mode, grid: &Grid<impl Lanes>) -> bool {
+    mode.streaming
+        && !mode.isa.slow_streaming
+        && grid.direction == Direction::Join
+        && is_few_blocks(grid)
+        && grid.wide.addr().is_multiple_of(32)
+}
+
+/// Writes the wide side from end to end, past the cache. Needs a grid that [`can_stream`].
+#[inline(always)]
+unsafe fn stream_in_order<const W: usize>(grid: Grid<impl Lanes>) {
+    for row in 0..grid.rows {
+        for lane in 0..grid.lane_count {
+            let (src, dst) = (grid.in_lane(lane, row), grid.in_wide(lane, row));
+            for at in (0..W).step_by(32) {
+                // SAFETY: this lane and row are within the grid, whose wide side is aligned.
+                unsafe {
+                    _mm256_stream_si256(dst.add(at).cast(), _mm256_loadu_si256(src.add(at).cast()))
+                };
+            }
+        }
+    }
+}
+
+/// For a grid that [`is_few_blocks`]. Goes through the wide side in order, and asks ahead for that
+/// side alone.
 #[inline(always)]
 unsafe fn in_order<const W: usize>(grid: Grid<impl Lanes>) {
     const AHEAD_BYTES: usize = 4 << 10;
@@ -123,7 +159,7 @@ const fn line_rows(width: usize) -> usize {
 /// is bound by memory only while its loops are short and of a constant length.
 #[inline(always)]
 unsafe fn by_lines<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
-    if W >= 32 && grid.lane_count <= FOLLOWED_LANES && grid.lane_count * W == grid.wide_stride {
+    if is_few_blocks(&grid) {
         // SAFETY: the caller vouches for the grid, whose rows make a turn or more.
         return unsafe { in_order::<W>(grid) };
     }

@@ -113,7 +113,7 @@ impl<L: Lanes> Grid<L> {
 pub unsafe fn transpose(mode: Mode, grid: Grid<impl Lanes>) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: an `Isa` has AVX2 only where it was detected; the caller vouches for the grid.
-    if mode.isa.has_avx2() && unsafe { super::transposes::transpose(grid) } {
+    if mode.isa.has_avx2() && unsafe { super::transposes::transpose(mode, grid) } {
         return;
     }
     let tile_rows = grid.tile_rows();
