@@ -21,7 +21,6 @@ mod wire;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::{
     net::TcpListener,
     signal::unix::{Signal, SignalKind, signal},
@@ -50,8 +49,6 @@ use crate::{
     metrics,
 };
 
-/// Histogram samples pile up until they are sorted into buckets.
-const METRICS_UPKEEP: Duration = Duration::from_millis(250);
 /// A pooled buffer is freed after going unused for between one and two of these.
 const POOL_UPKEEP: Duration = Duration::from_secs(5);
 /// The part of the drain timeout that is kept for the process to exit in.
@@ -114,10 +111,9 @@ async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
     catalog.watch(&config.folders, tables)?;
     shared.standard.report(catalog.is_loaded()).await;
     info!(address = %scrapes.local_addr()?, "serving metrics");
-    let pages =
-        Pages { recorder: recorder.clone(), door: Arc::clone(&door), shared: shared.clone() };
+    let pages = Pages { recorder, door: Arc::clone(&door), shared: shared.clone() };
     tokio::spawn(scrape::serve(scrapes, pages));
-    tokio::spawn(upkeep(recorder, Arc::clone(&shared.engine)));
+    tokio::spawn(trim_pool(Arc::clone(&shared.engine)));
     for listener in listeners {
         let address = listener.address()?;
         if listener.is_beyond_loopback() && config.tls.is_none() && config.token_file.is_none() {
@@ -205,13 +201,9 @@ fn announce(engine: &Engine) {
     }
 }
 
-async fn upkeep(recorder: PrometheusHandle, engine: Arc<Engine>) {
-    let (mut samples, mut buffers) = (time::interval(METRICS_UPKEEP), time::interval(POOL_UPKEEP));
-    buffers.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
+async fn trim_pool(engine: Arc<Engine>) {
     loop {
-        tokio::select! {
-            _ = samples.tick() => recorder.run_upkeep(),
-            _ = buffers.tick() => engine.pool().trim(),
-        }
+        time::sleep(POOL_UPKEEP).await;
+        engine.pool().trim();
     }
 }

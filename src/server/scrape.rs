@@ -64,13 +64,13 @@ impl Pages {
 
     fn metrics(&self) -> String {
         let budget = self.shared.engine.budget();
-        metrics::set_levels(&Levels {
+        let levels = Levels {
             reserved_bytes: budget.reserved(),
             budget_bytes: budget.limit(),
             window_bytes: self.shared.settings.allowance.used() as u64,
             connections: self.door.connections() as u64,
             serving: self.shared.standard.is_serving(),
-        });
-        self.recorder.render()
+        };
+        metrics::render(&self.recorder, &levels)
     }
 }

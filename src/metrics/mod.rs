@@ -1,22 +1,17 @@
 //! Every metric's name, labels and buckets. Handles are looked up once, never per request.
 
+mod histogram;
+
 use std::{sync::OnceLock, time::Duration};
 
-use metrics::{
-    Counter, Gauge, Histogram, counter, describe_counter, describe_gauge, describe_histogram,
-    gauge, histogram,
-};
-use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
+use metrics::{Counter, Gauge, counter, describe_counter, describe_gauge, gauge};
+use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 
+use self::histogram::{Family, Histogram, Scale};
 use crate::error::Code;
 
 const REQUESTS: &str = "tensorsplice_requests_total";
-const REQUEST_DURATION: &str = "tensorsplice_request_duration_seconds";
-const QUEUE_DURATION: &str = "tensorsplice_queue_duration_seconds";
-const BATCH_JOBS: &str = "tensorsplice_batch_jobs";
-const KERNEL_DURATION: &str = "tensorsplice_kernel_duration_seconds";
 const MOVED_BYTES: &str = "tensorsplice_moved_bytes_total";
-const TRANSFER_DURATION: &str = "tensorsplice_transfer_duration_seconds";
 const CACHE_HITS: &str = "tensorsplice_primitive_cache_hits_total";
 const CACHE_MISSES: &str = "tensorsplice_primitive_cache_misses_total";
 const CACHE_EVICTIONS: &str = "tensorsplice_primitive_cache_evictions_total";
@@ -36,22 +31,34 @@ const BROKEN_FILES: &str = "tensorsplice_broken_files";
 const SERVING: &str = "tensorsplice_serving";
 const BUILD_INFO: &str = "tensorsplice_build_info";
 
-/// Installs the Prometheus recorder. Handles made before this record nothing.
+static REQUEST_DURATION: Family = Family::new(
+    "tensorsplice_request_duration_seconds",
+    Scale::TIME,
+    "From a request's arrival until its outcome is known.",
+);
+static QUEUE_DURATION: Family = Family::new(
+    "tensorsplice_queue_duration_seconds",
+    Scale::TIME,
+    "From queueing a job until its batch starts.",
+);
+static BATCH_JOBS: Family =
+    Family::new("tensorsplice_batch_jobs", Scale::COUNT, "Jobs in each batch.");
+static KERNEL_DURATION: Family = Family::new(
+    "tensorsplice_kernel_duration_seconds",
+    Scale::TIME,
+    "Time that a job's copying took.",
+);
+static TRANSFER_DURATION: Family = Family::new(
+    "tensorsplice_transfer_duration_seconds",
+    Scale::TIME,
+    "Time that a batch spent crossing to or from a GPU.",
+);
+
+/// Installs the Prometheus recorder. Counters and gauges made before this record nothing.
 pub fn install() -> Result<PrometheusHandle, BuildError> {
-    let doubling = |first: f64, count: i32| -> Vec<f64> {
-        (0..count).map(|step| first * 2f64.powi(step)).collect()
-    };
-    let handle = PrometheusBuilder::new()
-        .set_buckets(&doubling(1e-6, 26))?
-        .set_buckets_for_metric(Matcher::Full(BATCH_JOBS.into()), &doubling(1.0, 9))?
-        .install_recorder()?;
+    let handle = PrometheusBuilder::new().install_recorder()?;
     describe_counter!(REQUESTS, "Requests ended, each request on a stream counting as one.");
-    describe_histogram!(REQUEST_DURATION, "From a request's arrival until its outcome is known.");
-    describe_histogram!(QUEUE_DURATION, "From queueing a job until its batch starts.");
-    describe_histogram!(BATCH_JOBS, "Jobs in each batch.");
-    describe_histogram!(KERNEL_DURATION, "Time that a job's copying took.");
     describe_counter!(MOVED_BYTES, "Bytes that plans wrote.");
-    describe_histogram!(TRANSFER_DURATION, "Time that a batch spent crossing to or from a GPU.");
     describe_counter!(CACHE_HITS, "Requests whose primitive was cached.");
     describe_counter!(CACHE_MISSES, "Requests whose primitive had to be built.");
     describe_counter!(CACHE_EVICTIONS, "Primitives dropped to keep the cache within its bounds.");
@@ -98,12 +105,16 @@ pub struct Levels {
     pub serving: bool,
 }
 
-pub fn set_levels(levels: &Levels) {
+/// The page that Prometheus scrapes.
+pub fn render(recorder: &PrometheusHandle, levels: &Levels) -> String {
     gauge!(MEMORY_RESERVED).set(levels.reserved_bytes as f64);
     gauge!(MEMORY_BUDGET).set(levels.budget_bytes as f64);
     gauge!(WINDOW_BYTES).set(levels.window_bytes as f64);
     gauge!(CONNECTIONS).set(levels.connections as f64);
     gauge!(SERVING).set(f64::from(levels.serving));
+    let histograms =
+        [&REQUEST_DURATION, &QUEUE_DURATION, &BATCH_JOBS, &KERNEL_DURATION, &TRANSFER_DURATION];
+    recorder.render() + &histograms.map(Family::to_string).concat()
 }
 
 /// The part that a stalled caller had to play.
@@ -195,7 +206,7 @@ pub fn record_request(op: OpLabel, code: Code, duration: Duration) {
         .get_or_init(|| counter!(REQUESTS, "op" => op.name(), "code" => code.name()))
         .increment(1);
     DURATIONS[op as usize]
-        .get_or_init(|| histogram!(REQUEST_DURATION, "op" => op.name()))
+        .get_or_init(|| REQUEST_DURATION.with(&[("op", op.name())]))
         .record(duration);
 }
 
@@ -211,20 +222,21 @@ impl DeviceMetrics {
     pub fn new(device: &str) -> Self {
         Self {
             device: device.to_owned(),
-            queue_duration: histogram!(QUEUE_DURATION, "device" => device.to_owned()),
-            batch_jobs: histogram!(BATCH_JOBS, "device" => device.to_owned()),
+            queue_duration: QUEUE_DURATION.with(&[("device", device)]),
+            batch_jobs: BATCH_JOBS.with(&[("device", device)]),
             kernels: Default::default(),
         }
     }
 
     pub fn record_batch(&self, jobs: usize) {
-        self.batch_jobs.record(jobs as f64);
+        self.batch_jobs.record_count(jobs as u64);
     }
 
     pub fn record_job(&self, op: OpLabel, queued: Duration, kernel: Duration, moved_bytes: u64) {
         let (duration, moved) = self.kernels[op as usize].get_or_init(|| {
-            let labels = [("op", op.name().to_owned()), ("device", self.device.clone())];
-            (histogram!(KERNEL_DURATION, &labels), counter!(MOVED_BYTES, &labels))
+            let labels = [("op", op.name()), ("device", &self.device)];
+            let owned = labels.map(|(key, value)| (key, value.to_owned()));
+            (KERNEL_DURATION.with(&labels), counter!(MOVED_BYTES, &owned))
         });
         self.queue_duration.record(queued);
         duration.record(kernel);
@@ -262,8 +274,8 @@ pub struct TransferMetrics {
 impl TransferMetrics {
     pub fn register() -> Self {
         Self {
-            upload: histogram!(TRANSFER_DURATION, "direction" => "upload"),
-            download: histogram!(TRANSFER_DURATION, "direction" => "download"),
+            upload: TRANSFER_DURATION.with(&[("direction", "upload")]),
+            download: TRANSFER_DURATION.with(&[("direction", "download")]),
         }
     }
 }
