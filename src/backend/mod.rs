@@ -3,7 +3,7 @@
 pub mod cpu;
 pub mod cuda;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use smallvec::SmallVec;
@@ -51,7 +51,7 @@ pub type Targets = SmallVec<[Target; 1]>;
 
 /// A plan with memory of the sizes that it was checked against.
 pub struct Work<T> {
-    plan: Plan<T>,
+    plan: Arc<Plan<T>>,
     inputs: Inputs,
     output: SharedBuffer,
     targets: Targets,
@@ -59,7 +59,12 @@ pub struct Work<T> {
 
 impl<T> Work<T> {
     /// Targets in the buffer come in order. Shared ones overlap no other target, nor an input.
-    pub fn new(plan: Plan<T>, inputs: Inputs, output: Buffer, targets: Targets) -> Result<Self> {
+    pub fn new(
+        plan: Arc<Plan<T>>,
+        inputs: Inputs,
+        output: Buffer,
+        targets: Targets,
+    ) -> Result<Self> {
         let sized =
             inputs.iter().map(|input| input.len() as u64).eq(plan.input_bytes().iter().copied());
         let mut end = 0;

@@ -55,7 +55,7 @@ impl<B: Backend> Device<B> {
 
 /// A stage's plan, and the places of its outputs.
 pub(super) struct Bound<T> {
-    plan: Plan<T>,
+    plan: Arc<Plan<T>>,
     targets: Targets,
     outputs: Outputs,
     buffer_bytes: u64,
@@ -64,33 +64,22 @@ pub(super) struct Bound<T> {
 }
 
 impl<T> Bound<T> {
-    pub fn into_work(
-        self,
+    pub fn work(
+        &self,
         sources: Inputs,
         allocate: impl FnOnce(usize) -> Result<Buffer>,
     ) -> Result<(Work<T>, Outputs)> {
         let mut buffer = allocate(self.buffer_bytes as usize)?;
-        for (target, bytes) in self.computed {
+        for (target, bytes) in &self.computed {
             match target {
                 Target::Buffer(offset) => {
-                    buffer[offset as usize..][..bytes.len()].copy_from_slice(&bytes)
+                    buffer[*offset as usize..][..bytes.len()].copy_from_slice(bytes)
                 }
-                Target::Shared(range) => range.write(&bytes),
+                Target::Shared(range) => range.write(bytes),
             }
         }
-        Ok((Work::new(self.plan, sources, buffer, self.targets)?, self.outputs))
-    }
-}
-
-impl<T> Clone for Bound<T> {
-    fn clone(&self) -> Self {
-        Self {
-            plan: self.plan.clone(),
-            targets: self.targets.clone(),
-            outputs: self.outputs.clone(),
-            buffer_bytes: self.buffer_bytes,
-            computed: self.computed.clone(),
-        }
+        let work = Work::new(Arc::clone(&self.plan), sources, buffer, self.targets.clone())?;
+        Ok((work, self.outputs.clone()))
     }
 }
 
@@ -128,7 +117,8 @@ pub(super) fn bind<T>(
         sources.iter().map(|input| input.len() as u64).collect(),
         slots,
     )?;
-    Ok(Bound { plan, targets, outputs: Outputs { specs, offsets }, buffer_bytes, computed })
+    let outputs = Outputs(specs.into_iter().zip(offsets).collect());
+    Ok(Bound { plan: Arc::new(plan), targets, outputs, buffer_bytes, computed })
 }
 
 /// Binds a stage and gives it memory. Returns its work, its outputs, and whatever came with the primitive.
@@ -140,5 +130,5 @@ pub fn prepare<T, X>(
 ) -> Result<(Work<T>, Outputs, X)> {
     let (primitive, extra) = primitive(key);
     let bound = bind(maps, &sources, outputs, computed, regions, primitive)?;
-    bound.into_work(sources, allocate).map(|(work, outputs)| (work, outputs, extra))
+    bound.work(sources, allocate).map(|(work, outputs)| (work, outputs, extra))
 }

@@ -10,8 +10,6 @@ use super::{DeviceKind, Sharing};
 use crate::{
     error::{Error, Result, error},
     memory::{Reservation, SharedRange},
-    op::Specs,
-    plan::Sizes,
     scheduler::{Done, Owner},
     tensor::{Spec, Tensor},
 };
@@ -65,18 +63,17 @@ pub fn lost() -> Error {
 
 /// The outputs, and where each will lie in the job's buffer.
 #[derive(Clone)]
-pub struct Outputs {
-    pub(super) specs: Specs,
-    pub(super) offsets: Sizes,
-}
+pub struct Outputs(pub(super) Arc<[(Spec, u64)]>);
 
 impl Outputs {
     pub fn within(self, memory: &Bytes, regions: &[Option<SharedRange>]) -> SmallVec<[Tensor; 1]> {
-        let tensor = |(at, (spec, offset)): (usize, (Spec, u64))| {
+        let mut tensors = SmallVec::with_capacity(self.0.len());
+        for (at, &(ref spec, offset)) in self.0.iter().enumerate() {
             let bytes = if let Some(Some(_)) = regions.get(at) { 0 } else { spec.bytes() };
-            Tensor::new(spec, memory.slice(offset as usize..(offset + bytes) as usize))
-        };
-        self.specs.into_iter().zip(self.offsets).enumerate().map(tensor).collect()
+            let data = memory.slice(offset as usize..(offset + bytes) as usize);
+            tensors.push(Tensor::new(spec.clone(), data));
+        }
+        tensors
     }
 }
 

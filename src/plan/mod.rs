@@ -43,19 +43,6 @@ pub struct Plan<T> {
     moved_bytes: u64,
 }
 
-impl<T> Clone for Plan<T> {
-    fn clone(&self) -> Self {
-        Self {
-            primitive: Arc::clone(&self.primitive),
-            maps: self.maps.clone(),
-            input_bytes: Sizes::from_slice(&self.input_bytes),
-            output_bytes: Sizes::from_slice(&self.output_bytes),
-            output_offsets: Sizes::from_slice(&self.output_offsets),
-            ..*self
-        }
-    }
-}
-
 impl<T> Plan<T> {
     /// Binds and checks. A failure here is a fault in a lowering, never in the request.
     pub fn bind(

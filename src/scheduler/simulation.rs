@@ -112,7 +112,7 @@ fn filling(bytes: u64) -> Work<()> {
     let maps = smallvec![RowMap::range(0, 0, bytes)];
     let plan = Plan::bind(Arc::new(primitive), maps, smallvec![], smallvec![bytes]).unwrap();
     let output = Pool::new(0).take(plan.buffer_bytes() as usize).unwrap();
-    Work::new(plan, smallvec![], output, smallvec![Target::Buffer(0)]).unwrap()
+    Work::new(Arc::new(plan), smallvec![], output, smallvec![Target::Buffer(0)]).unwrap()
 }
 
 impl World {

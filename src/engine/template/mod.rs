@@ -42,8 +42,6 @@ pub struct Template {
     form: Form,
 }
 
-// A bound plan is the case in which each nanosecond shows, and is kept out of a box.
-#[allow(clippy::large_enum_variant)]
 enum Form {
     /// An op that moves the caller's own bytes, and reads no integers.
     Bound(Bound<Tuning>),
@@ -151,11 +149,11 @@ impl Engine {
         };
         let allocate = |bytes| self.pool.take(bytes);
         let work = match filling {
-            Filling::Bound(bound, inputs) => bound.clone().into_work(inputs, allocate),
+            Filling::Bound(bound, inputs) => bound.work(inputs, allocate),
             Filling::Unbound(lookups, Found { inputs, sharing }) => {
                 pending.sharing = sharing;
                 let bound = lookups.bind(inputs, pending.sharing.as_deref());
-                bound.and_then(|(bound, sources)| bound.into_work(sources, allocate))
+                bound.and_then(|(bound, sources)| bound.work(sources, allocate))
             }
         };
         match work {

@@ -31,6 +31,7 @@ trait Sink {
 
     fn data(&mut self, data: &Bytes);
 
+    #[inline(always)]
     fn number(&mut self, field: u64, value: u64) {
         if value != 0 {
             self.varint(field << 3 | VARINT);
@@ -38,6 +39,7 @@ trait Sink {
         }
     }
 
+    #[inline(always)]
     fn header(&mut self, field: u64, length: usize) {
         self.varint(field << 3 | DELIMITED);
         self.varint(length as u64);
@@ -185,17 +187,23 @@ struct RunResponse<'a> {
     response: &'a Response,
     chunked: &'a [usize],
     lods: Vec<Bytes>,
+    /// Measured once, since every message around this one asks for it.
+    length: usize,
 }
 
 impl<'a> RunResponse<'a> {
     fn new(response: &'a Response, chunked: &'a [usize]) -> Self {
-        Self { response, chunked, lods: encode_lods(&response.outputs) }
+        let unmeasured =
+            Self { response, chunked, lods: encode_lods(&response.outputs), length: 0 };
+        let mut length = 0;
+        unmeasured.write(&mut length);
+        Self { length, ..unmeasured }
     }
 }
 
 impl Fields for RunResponse<'_> {
     fn write(&self, sink: &mut (impl Sink + ?Sized)) {
-        let Self { response, chunked, lods } = self;
+        let Self { response, chunked, lods, .. } = self;
         sink.nested(2, &response.stats);
         for (at, output) in response.outputs.iter().enumerate() {
             let payload = match response.regions.get(at) {
@@ -206,6 +214,10 @@ impl Fields for RunResponse<'_> {
             let name = response.names.as_ref().and_then(|names| names.get(at));
             sink.nested(1, &Tensor { name, spec: &output.spec, lod: lods.get(at), payload });
         }
+    }
+
+    fn length(&self) -> usize {
+        self.length
     }
 }
 
@@ -294,6 +306,7 @@ impl AsRef<[u8]> for Kept {
 }
 
 impl Sink for Vec<u8> {
+    #[inline(always)]
     fn varint(&mut self, mut value: u64) {
         while value >= 0x80 {
             self.push(value as u8 | 0x80);
@@ -308,6 +321,7 @@ impl Sink for Vec<u8> {
 }
 
 impl Sink for Outbox {
+    #[inline(always)]
     fn varint(&mut self, value: u64) {
         self.staged.bytes.varint(value);
     }
