@@ -12,8 +12,8 @@ use std::{
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-const PREFACE_BYTES: usize = 24;
-const FRAME_HEAD_BYTES: usize = 9;
+use super::framing::{Framing, Stretch};
+
 const HEADERS_FRAME: u8 = 1;
 /// The header's name as HPACK spells it out: its length, then its text.
 const NAME: &[u8] = b"\x0a:authority";
@@ -29,11 +29,8 @@ impl<S> Lenient<S> {
     }
 }
 
-/// Follows the frames of a connection, however its reads are cut.
 struct Scanner {
-    head: [u8; FRAME_HEAD_BYTES],
-    head_filled: usize,
-    payload_left: usize,
+    framing: Framing,
     /// `None` outside a HEADERS frame.
     header: Option<Header>,
 }
@@ -50,34 +47,20 @@ enum Header {
 
 impl Scanner {
     fn new() -> Self {
-        Self {
-            head: [0; FRAME_HEAD_BYTES],
-            head_filled: 0,
-            payload_left: PREFACE_BYTES,
-            header: None,
-        }
+        Self { framing: Framing::new(), header: None }
     }
 
     fn mend(&mut self, mut bytes: &mut [u8]) {
         while !bytes.is_empty() {
-            let wanted = if self.payload_left > 0 {
-                self.payload_left
-            } else {
-                FRAME_HEAD_BYTES - self.head_filled
-            };
+            let (count, stretch) = self.framing.pass(bytes);
             let piece;
-            (piece, bytes) = bytes.split_at_mut(wanted.min(bytes.len()));
-            if self.payload_left > 0 {
-                self.payload_left -= piece.len();
-                self.header = self.header.map(|header| piece.iter_mut().fold(header, Header::step));
-                continue;
-            }
-            self.head[self.head_filled..][..piece.len()].copy_from_slice(piece);
-            self.head_filled = (self.head_filled + piece.len()) % FRAME_HEAD_BYTES;
-            if let (0, [high, middle, low, kind, ..]) = (self.head_filled, self.head) {
-                self.payload_left = u32::from_be_bytes([0, high, middle, low]) as usize;
-                self.header = (kind == HEADERS_FRAME).then_some(Header::Name(0));
-            }
+            (piece, bytes) = bytes.split_at_mut(count);
+            self.header = match stretch {
+                Stretch::Payload => {
+                    self.header.map(|header| piece.iter_mut().fold(header, Header::step))
+                }
+                Stretch::Head(kind) => (kind == Some(HEADERS_FRAME)).then_some(Header::Name(0)),
+            };
         }
     }
 }

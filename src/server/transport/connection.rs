@@ -30,6 +30,7 @@ use super::{
     coalesce::Coalesced,
     link::{MAX_CALLS, Queued, Traffic},
     listener::{Socket, Unsent},
+    low_water::LowWater,
     windows::{MAX_FRAME_BYTES, Windows},
 };
 use crate::metrics::{self, Side};
@@ -131,7 +132,8 @@ async fn open(
     traffic: &Rc<Traffic>,
 ) -> io::Result<(h2::server::Connection<Wire, Queued>, Wire, bool)> {
     let (mut io, local): (Box<dyn Io>, bool) = match socket {
-        Socket::Tcp(socket) => (Box::new(TcpStream::from_std(socket)?), false),
+        Socket::Tcp(socket) if tls.is_some() => (Box::new(TcpStream::from_std(socket)?), false),
+        Socket::Tcp(socket) => (Box::new(LowWater::new(TcpStream::from_std(socket)?)), false),
         Socket::Unix(socket) => (Box::new(UnixStream::from_std(socket)?), true),
     };
     let mut certified = false;

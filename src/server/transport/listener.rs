@@ -4,7 +4,7 @@ use std::{
     fmt, fs, io,
     net::IpAddr,
     os::{
-        fd::{AsRawFd, RawFd},
+        fd::{AsFd, AsRawFd, RawFd},
         unix::fs::FileTypeExt,
     },
     path::{Path, PathBuf},
@@ -87,7 +87,12 @@ pub enum Listener {
 impl Listener {
     pub async fn bind(address: &Address) -> io::Result<Self> {
         match address {
-            Address::Tcp(address) => Ok(Self::Tcp(TcpListener::bind(address).await?)),
+            Address::Tcp(address) => {
+                let listener = TcpListener::bind(address).await?;
+                // Connections inherit it, so that BBR never starts its timers.
+                choose_congestion_control(&listener, listener.local_addr()?.ip());
+                Ok(Self::Tcp(listener))
+            }
             Address::Unix(path) => {
                 if is_abandoned_socket(path) {
                     fs::remove_file(path)?;
@@ -116,7 +121,8 @@ impl Listener {
             Self::Tcp(listener) => {
                 let (socket, peer) = listener.accept().await?;
                 // Tuning fails only for a peer that has already gone, which the first read shows.
-                let _ = tune(&socket, peer.ip());
+                let _ = tune(&socket);
+                choose_congestion_control(&socket, peer.ip());
                 Ok((Socket::Tcp(socket.into_std()?), peer.to_string()))
             }
             Self::Unix(listener, _) => {
@@ -126,20 +132,23 @@ impl Listener {
     }
 }
 
-fn tune(socket: &tokio::net::TcpStream, peer: IpAddr) -> io::Result<()> {
+fn tune(socket: &tokio::net::TcpStream) -> io::Result<()> {
     // Otherwise a small reply can wait 40 ms for the peer's delayed acknowledgement.
     socket.set_nodelay(true)?;
     sockopt::set_socket_keepalive(socket, true)?;
     sockopt::set_tcp_keepidle(socket, KEEPALIVE)?;
     sockopt::set_tcp_keepintvl(socket, KEEPALIVE / 3)?;
-    sockopt::set_tcp_keepcnt(socket, 3)?;
-    if peer.to_canonical().is_loopback() {
-        // Loopback has no link to congest, and BBR would pace a large reply with timers. Reno does
-        // not, and every Linux has it and lets anyone choose it.
-        #[cfg(target_os = "linux")]
-        sockopt::set_tcp_congestion(socket, "reno")?;
+    Ok(sockopt::set_tcp_keepcnt(socket, 3)?)
+}
+
+/// Loopback has no link to congest, and BBR would only hold large replies back. Every Linux has Reno,
+/// and if it is not allowed, the system's choice does nearly as well.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+fn choose_congestion_control(socket: impl AsFd, address: IpAddr) {
+    #[cfg(target_os = "linux")]
+    if address.to_canonical().is_loopback() {
+        let _ = sockopt::set_tcp_congestion(socket, "reno");
     }
-    Ok(())
 }
 
 impl Drop for Listener {
@@ -171,7 +180,7 @@ mod tests {
         {
             let _caller = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
             let (socket, _) = listener.accept().await.unwrap();
-            tune(&socket, peer.parse().unwrap()).unwrap();
+            choose_congestion_control(&socket, peer.parse().unwrap());
             assert_eq!(sockopt::tcp_congestion(&socket).unwrap(), expected, "{peer}");
         }
     }
