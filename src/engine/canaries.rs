@@ -105,14 +105,15 @@ fn every_cut_of_a_short_row_keeps_within_its_buffers() {
 #[test]
 fn blocks_of_channels_keep_within_their_buffers() {
     let mut generator = Generator::new(23);
-    let layouts = [Layout::Nhwc, Layout::Nchw8c, Layout::Nchw16c];
-    for dtype in [Dtype::Float16, Dtype::Float32, Dtype::Float64] {
+    let layouts = [Layout::RowMajor, Layout::Nhwc, Layout::Nchw8c, Layout::Nchw16c];
+    for dtype in [Dtype::Int8, Dtype::Float16, Dtype::Float32, Dtype::Float64] {
         // Few blocks and many, with a part of one left over, and an odd number of pixels. The last
         // is large enough to get a buffer that starts on a page.
-        for dims in [[2, 16, 3, 7], [1, 48, 5, 7], [1, 44, 4, 8], [1, 272, 3, 7], [2, 32, 23, 23]] {
+        for dims in [[2, 16, 3, 7], [1, 48, 5, 7], [1, 44, 4, 8], [1, 272, 3, 7], [2, 32, 33, 33]] {
             for (from, to) in layouts.iter().flat_map(|&from| layouts.map(|to| (from, to))) {
                 let input = generator.tensor(dtype, &dims, from, Lod::NONE);
                 let change = request(Op::Concat { axis: 0, output_layout: Some(to) }, vec![input]);
+                // Outputs are aligned by chance, so streaming gets two.
                 for streaming_bytes in [u64::MAX, 0, 0] {
                     let mut cpu = Cpu { streaming_bytes, ..Cpu::detect() };
                     cpu.isa.slow_streaming = false;

@@ -126,7 +126,7 @@ impl Walker<'_> {
                     dst_stride: each.dst.row_stride as usize,
                     index,
                     fill: self.pass.fill(),
-                    isa: self.mode.isa,
+                    asks_for_places: self.mode.isa.slow_streaming,
                 };
                 return runs::copy(self.mode, walk, each.run_bytes as usize);
             }

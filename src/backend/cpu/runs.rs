@@ -51,7 +51,9 @@ pub struct Indexed<'a> {
     pub dst_stride: usize,
     pub index: &'a [u64],
     pub fill: Fill,
-    pub isa: Isa,
+    /// Whether to ask ahead for places with gaps between them. That pays on Skylake, and elsewhere
+    /// only crowds out the requests for rows.
+    pub asks_for_places: bool,
 }
 
 /// A way of visiting runs.
@@ -104,8 +106,7 @@ impl Walk for Indexed<'_> {
         for &row in self.index.iter().take(ahead) {
             ask_for::<FAR>(start(row), wanted, aligned);
         }
-        // On other processors these requests only take the place of those for the rows.
-        let sparse = self.isa.slow_streaming && is_sparse(bytes, self.dst_stride);
+        let sparse = self.asks_for_places && is_sparse(bytes, self.dst_stride);
         for (at, &row) in self.index.iter().enumerate() {
             if sparse {
                 let later = self.dst.wrapping_add((at + RUNS_AHEAD) * self.dst_stride);

@@ -1,7 +1,7 @@
 //! Moves a grid with AVX2. Each routine needs a processor that has it, and a valid grid.
 #![allow(unsafe_code)]
 
-use std::{arch::x86_64::*, ptr, sync::OnceLock};
+use std::{arch::x86_64::*, mem::MaybeUninit, ptr, sync::OnceLock};
 
 use super::{
     runs::{self, Mode},
@@ -11,6 +11,8 @@ use crate::plan::Direction;
 
 /// The hardware follows this many lanes by itself, if each turn takes one line of them.
 const FOLLOWED_LANES: usize = 16;
+/// A tile that is put together before it is written stays in the first-level cache.
+const STAGE_BYTES: usize = 16 << 10;
 
 /// Moves the grid with vector shuffles, or returns false if its shape does not suit them.
 ///
@@ -18,25 +20,21 @@ const FOLLOWED_LANES: usize = 16;
 /// rows, and never mix, since AVX2 shuffles only within halves.
 #[target_feature(enable = "avx2")]
 pub unsafe fn transpose(mode: Mode, grid: Grid<impl Lanes>) -> bool {
-    let row_bytes = grid.lane_count * grid.width;
     if !matches!(grid.width, 1 | 2 | 4 | 8 | 16 | 32 | 64 | 128) || grid.rows * grid.width < 32 {
         return false;
     }
     // SAFETY: each routine's conditions on the shape are checked here.
     unsafe {
         match (grid.width, grid.lane_count) {
-            (32, _) if can_stream(mode, &grid) => stream_in_order::<32>(grid),
-            (64, _) if can_stream(mode, &grid) => stream_in_order::<64>(grid),
-            (128, _) if can_stream(mode, &grid) => stream_in_order::<128>(grid),
-            (1, 16..) => by_vectors::<1, 16, _>(grid),
-            (2, 8..) => by_vectors::<2, 8, _>(grid),
-            (4, 4..) => by_vectors::<4, 4, _>(grid),
-            (8, 2..) => by_vectors::<8, 2, _>(grid),
-            (16, _) => by_vectors::<16, 1, _>(grid),
-            (32, _) => by_vectors::<32, 1, _>(grid),
-            (64, _) => by_vectors::<64, 1, _>(grid),
-            (128, _) => by_vectors::<128, 1, _>(grid),
-            _ if row_bytes != grid.wide_stride => return false,
+            (1, 16..) => by_vectors::<1, 16, _>(mode, grid),
+            (2, 8..) => by_vectors::<2, 8, _>(mode, grid),
+            (4, 4..) => by_vectors::<4, 4, _>(mode, grid),
+            (8, 2..) => by_vectors::<8, 2, _>(mode, grid),
+            (16, _) => by_vectors::<16, 1, _>(mode, grid),
+            (32, _) => by_vectors::<32, 1, _>(mode, grid),
+            (64, _) => by_vectors::<64, 1, _>(mode, grid),
+            (128, _) => by_vectors::<128, 1, _>(mode, grid),
+            _ if !grid.is_packed() => return false,
             // A constant count lets the compiler keep the masks in registers.
             (_, 2) => by_masks(grid, 2),
             (_, 3) => by_masks(grid, 3),
@@ -57,15 +55,19 @@ pub fn blocks(first: usize, end: usize, block: usize) -> impl Iterator<Item = us
 
 /// For `N` lanes or more of `W` bytes, where `N * W` is 16 or else `N` is 1.
 #[inline(always)]
-unsafe fn by_vectors<const W: usize, const N: usize, L: Lanes>(grid: Grid<L>) {
-    // SAFETY: the caller vouches for the grid, and `by_lines` gets a whole tile or more.
+unsafe fn by_vectors<const W: usize, const N: usize, L: Lanes>(mode: Mode, grid: Grid<L>) {
+    let (joined, streams) =
+        (Grid { direction: Direction::Join, width: W, ..grid }, can_stream(mode, &grid));
+    // SAFETY: the caller vouches for the grid, and all but `by_tiles` get a whole tile or more.
     unsafe {
         // With a constant direction, the compiler leaves no branch in the loops.
         match grid.direction {
             _ if !L::PREFETCHED || grid.rows < line_rows(W) => by_tiles::<W, N>(grid),
-            Direction::Join => {
-                by_lines::<W, N>(Grid { direction: Direction::Join, width: W, ..grid })
+            Direction::Join if streams && is_few_blocks(&joined) => stream_in_order::<W>(joined),
+            Direction::Join if streams && line_rows(W) * grid.wide_stride <= STAGE_BYTES => {
+                stream_by_lines::<W, N>(joined)
             }
+            Direction::Join => by_lines::<W, N>(joined),
             Direction::Split => {
                 by_lines::<W, N>(Grid { direction: Direction::Split, width: W, ..grid })
             }
@@ -81,6 +83,13 @@ unsafe fn by_tiles<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
         let end_row = grid.rows.min(first_row + tile_rows);
         for lane in blocks(0, grid.lane_count, N) {
             let lanes: [*mut u8; N] = std::array::from_fn(|at| grid.in_lane(lane + at, 0));
+            // Many lanes visit the wide rows in too many turns for the hardware to follow.
+            if grid.lane_count > FOLLOWED_LANES && grid.is_packed() {
+                let share = grid.in_wide(0, end_row).wrapping_add(lane * tile_rows * W);
+                for at in (0..N * tile_rows * W).step_by(LINE_BYTES) {
+                    runs::prefetch_far(share.wrapping_add(at));
+                }
+            }
             for row in blocks(first_row, end_row, (32 / W).max(1)) {
                 let in_lane = |at: usize| lanes[at].wrapping_add(row * W);
                 // SAFETY: these lanes and rows are within the grid.
@@ -93,33 +102,55 @@ unsafe fn by_tiles<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
 /// Whether a few lanes fill the wide rows and need no shuffles, as blocks of channels do.
 #[inline(always)]
 fn is_few_blocks(grid: &Grid<impl Lanes>) -> bool {
-    grid.width >= 32
-        && grid.lane_count <= FOLLOWED_LANES
-        && grid.lane_count * grid.width == grid.wide_stride
+    grid.width >= 32 && grid.lane_count <= FOLLOWED_LANES && grid.is_packed()
 }
 
+/// Whether a join would be written past the cache. If so, a fence must follow before it is read.
 #[inline(always)]
 fn can_stream(mode: Mode, grid: &Grid<impl Lanes>) -> bool {
-    mode.streaming
-        && !mode.isa.slow_streaming
-        && grid.direction == Direction::Join
-        && is_few_blocks(grid)
-        && grid.wide.addr().is_multiple_of(32)
+    let is_aligned = (grid.wide.addr() | grid.wide_stride).is_multiple_of(32);
+    mode.streaming && !mode.isa.slow_streaming && grid.is_packed() && is_aligned
 }
 
-/// Writes the wide side from end to end, past the cache. Needs a grid that [`can_stream`].
+/// Copies whole vectors past the cache, to a place that is aligned for them.
+#[inline(always)]
+unsafe fn stream(src: *const u8, dst: *mut u8, bytes: usize) {
+    for at in (0..bytes).step_by(32) {
+        // SAFETY: the caller vouches for AVX2, for these bytes, and for the alignment.
+        unsafe { _mm256_stream_si256(dst.add(at).cast(), _mm256_loadu_si256(src.add(at).cast())) };
+    }
+}
+
+/// Writes the wide side from end to end, for a join that [`can_stream`] and [`is_few_blocks`].
 #[inline(always)]
 unsafe fn stream_in_order<const W: usize>(grid: Grid<impl Lanes>) {
     for row in 0..grid.rows {
         for lane in 0..grid.lane_count {
-            let (src, dst) = (grid.in_lane(lane, row), grid.in_wide(lane, row));
-            for at in (0..W).step_by(32) {
-                // SAFETY: this lane and row are within the grid, whose wide side is aligned.
-                unsafe {
-                    _mm256_stream_si256(dst.add(at).cast(), _mm256_loadu_si256(src.add(at).cast()))
-                };
+            // SAFETY: this lane and row are within the grid, whose wide side is aligned.
+            unsafe { stream(grid.in_lane(lane, row), grid.in_wide(lane, row), W) };
+        }
+    }
+}
+
+/// As [`by_lines`], for a join that [`can_stream`] and whose tiles fit the stage. Streaming stores
+/// must fill one line after another, so each tile is put together first.
+#[inline(always)]
+unsafe fn stream_by_lines<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
+    let mut stage = MaybeUninit::<[__m256i; STAGE_BYTES / 32]>::uninit();
+    let staged = Grid { wide: stage.as_mut_ptr().cast(), ..grid };
+    let (tile_rows, block_rows) = (line_rows(W), (32 / W).max(1));
+    let rows_ahead = grid.rows_ahead(tile_rows);
+    for first_row in blocks(0, grid.rows, tile_rows) {
+        for lane in blocks(0, grid.lane_count, N) {
+            grid.prefetch_lanes(lane..lane + N, first_row + rows_ahead, tile_rows);
+            for row in (0..tile_rows / block_rows).map(|at| at * block_rows) {
+                let in_lane = |at: usize| grid.in_lane(lane + at, first_row + row);
+                // SAFETY: these lanes and rows are within the grid, and the tile within the stage.
+                unsafe { block::<W, N>(&grid, in_lane, staged.in_wide(lane, row)) };
             }
         }
+        // SAFETY: the lanes fill the wide rows, so the blocks have written every byte of the tile.
+        unsafe { stream(staged.wide, grid.in_wide(0, first_row), tile_rows * grid.wide_stride) };
     }
 }
 
@@ -243,7 +274,7 @@ unsafe fn by_masks(grid: Grid<impl Lanes>, lanes: usize) {
             let halves = |at: usize| {
                 (wide.add((lanes + at) * 16).cast::<__m128i>(), wide.add(at * 16).cast::<__m128i>())
             };
-            let mut loaded = [std::mem::MaybeUninit::uninit(); 16];
+            let mut loaded = [MaybeUninit::uninit(); 16];
             for at in 0..lanes {
                 loaded[at].write(match grid.direction {
                     Direction::Join => _mm256_loadu_si256(starts[at].add(offset).cast()),

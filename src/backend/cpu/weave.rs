@@ -77,23 +77,32 @@ impl<L: Lanes> Grid<L> {
         self.wide.wrapping_add(row * self.wide_stride + lane * self.width)
     }
 
+    /// Whether the lanes fill the wide rows.
+    #[inline(always)]
+    pub fn is_packed(&self) -> bool {
+        self.lane_count * self.width == self.wide_stride
+    }
+
     /// Asks for some lanes of the tile that starts at `row`, and for as large a share of its wide
     /// rows.
     #[inline(always)]
     pub fn prefetch(&self, lanes: Range<usize>, row: usize, tile_rows: usize) {
-        let lines = |start: *mut u8, bytes: usize| {
-            (0..bytes).step_by(LINE_BYTES).for_each(|at| runs::prefetch(start.wrapping_add(at)))
-        };
-        let (row_bytes, share) = (self.lane_count * self.width, tile_rows * self.width);
-        if L::PREFETCHED && row_bytes == self.wide_stride {
-            lines(self.in_wide(0, row).wrapping_add(lanes.start * share), lanes.len() * share);
-        } else if L::PREFETCHED && self.wide_stride <= LINE_BYTES && lanes.start == 0 {
+        if !L::PREFETCHED {
+            return;
+        }
+        let share = tile_rows * self.width;
+        if self.is_packed() {
+            ask_for(self.in_wide(0, row).wrapping_add(lanes.start * share), lanes.len() * share);
+        } else if self.wide_stride <= LINE_BYTES && lanes.start == 0 {
             // Part of a block of channels still touches every line.
-            lines(self.in_wide(0, row), tile_rows * self.wide_stride);
+            ask_for(self.in_wide(0, row), tile_rows * self.wide_stride);
         }
-        if L::PREFETCHED {
-            lanes.for_each(|lane| lines(self.in_lane(lane, row), share));
-        }
+        self.prefetch_lanes(lanes, row, tile_rows);
+    }
+
+    #[inline(always)]
+    pub fn prefetch_lanes(&self, lanes: Range<usize>, row: usize, tile_rows: usize) {
+        lanes.for_each(|lane| ask_for(self.in_lane(lane, row), tile_rows * self.width));
     }
 
     pub fn tile_rows(&self) -> usize {
@@ -107,6 +116,11 @@ impl<L: Lanes> Grid<L> {
     pub fn rows_ahead(&self, tile_rows: usize) -> usize {
         (LOOKAHEAD_BYTES / (tile_rows * self.lane_count * self.width)).max(1) * tile_rows
     }
+}
+
+#[inline(always)]
+fn ask_for(start: *mut u8, bytes: usize) {
+    (0..bytes).step_by(LINE_BYTES).for_each(|at| runs::prefetch(start.wrapping_add(at)));
 }
 
 /// Moves every run of the grid, all of which must be valid on both sides.
