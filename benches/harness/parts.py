@@ -28,7 +28,7 @@ PARTS = {
     "scaling": Plan((), 5, kernels.measure_scaling, tables.scaling),
     "calls": Plan(
         ("tonic", "grpcio", "flight", "triton", "tcp"),
-        5,
+        11,
         services.measure_calls,
         tables.calls,
         charts.calls_chart,

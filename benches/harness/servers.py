@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import PEER_SOURCES, PRODUCT, ROOT, BenchError
+from .congestion import choose_reno
 from .install import TRITON
 from .processes import Command, Json, Process, output_of
 from .rounds import Setup
@@ -106,7 +107,10 @@ class Starter:
             "triton": self.triton,
             "tcp": self.tcp,
         }
-        return starters[name](free_port())
+        server = starters[name](free_port())
+        if name not in (PRODUCT, "tonic"):
+            choose_reno(server.process.child.pid)
+        return server
 
     def spawn(self, command: Command, port: int, variables: dict[str, str]) -> Process:
         process = self.running.enter_context(Process(command, variables))

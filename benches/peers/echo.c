@@ -17,7 +17,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { PATIENCE_MS = 30000, HUGE_PAGE = 2 << 20 };
+enum { PATIENCE_MS = 30000, HUGE_PAGE = 2 << 20, SEGMENT = 64 << 10, FRAME = 512 << 10 };
 
 // A buffer that is not aligned to a page can double the cost of the kernel's copies.
 static void *pages(size_t bytes) {
@@ -41,9 +41,21 @@ static double now(void) {
   return time.tv_sec + time.tv_nsec / 1e9;
 }
 
+// Sleeps until much of a large message has come, as tensorsplice does for a large frame.
+static ssize_t receive(int peer, char *place, size_t room, size_t missing, int *mark) {
+  int wanted = missing < SEGMENT ? 1 : least(missing, FRAME);
+  if (wanted != *mark) {
+    *mark = wanted;
+    if (setsockopt(peer, SOL_SOCKET, SO_RCVLOWAT, mark, sizeof *mark)) err(1, "setsockopt");
+  }
+  if (wanted > 1) poll(&(struct pollfd){peer, POLLIN, 0}, 1, -1);
+  return recv(peer, place, room, wanted > 1 ? MSG_DONTWAIT : 0);
+}
+
 static void echo(int peer, char *buffer, size_t bytes, size_t capacity) {
   size_t held = 0;
-  for (ssize_t got; (got = read(peer, buffer + held, capacity - held)) > 0;) {
+  int mark = 1;
+  for (ssize_t got; (got = receive(peer, buffer + held, capacity - held, bytes - held, &mark)) > 0;) {
     held += got;
     size_t whole = held - held % bytes;
     if (whole == 0) continue;
@@ -60,8 +72,6 @@ static void serve(struct sockaddr_in address, size_t bytes, size_t in_flight) {
   char *buffer = pages(bytes * in_flight);
   for (int peer; (peer = accept(listener, NULL, NULL)) >= 0; close(peer)) {
     enable(peer, IPPROTO_TCP, TCP_NODELAY);
-    // As tensorsplice does on loopback, so that no timers pace a reply.
-    if (setsockopt(peer, IPPROTO_TCP, TCP_CONGESTION, "reno", 4)) err(1, "choosing Reno");
     echo(peer, buffer, bytes, bytes * in_flight);
   }
   err(1, "accepting");
