@@ -98,13 +98,25 @@ impl Scenario {
         };
         let inputs: Vec<Tensor> =
             (0..count).map(|_| generator.plain(Dtype::Float32, &dims)).collect();
-        let columns = inputs.iter().map(|input| Columns::Rows(input.data.clone())).collect();
+        // Joined beforehand, since checking a reply piece by piece can take as long as the call.
+        let columns = vec![Columns::Rows(side_by_side(&inputs, dims[0] as usize))];
         let mut request = message(Wanted::Op(Op::Concat { axis: 1, output_layout: None }), inputs)?;
         if self == Self::Unique {
             request.inputs[0].name = format!("{:08x}", generator.rng.u32(..));
         }
         Ok(Case { request, dtype: Dtype::Float32, rows: dims[0] as usize, columns })
     }
+}
+
+fn side_by_side(inputs: &[Tensor], rows: usize) -> Bytes {
+    let mut joined = Vec::with_capacity(inputs.iter().map(|input| input.data.len()).sum());
+    for row in 0..rows {
+        for Tensor { data, .. } in inputs {
+            let width = data.len() / rows;
+            joined.extend_from_slice(&data[row * width..][..width]);
+        }
+    }
+    joined.into()
 }
 
 fn ranking(generator: &mut Generator, tables: &[Rc<Table>]) -> Result<Case> {
