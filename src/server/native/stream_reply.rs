@@ -225,6 +225,8 @@ impl Body for Replies {
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let all_answered = self.take_outcomes(cx);
         if !self.outbox.is_full() {
+            let Self { outbox, unwritten, .. } = &mut *self;
+            outbox.expect(unwritten.iter().map(|outcome| held_bytes(outcome) as usize));
             while !self.outbox.is_full()
                 && let Some(outcome) = self.unwritten.pop_front()
             {

@@ -22,8 +22,10 @@ use crate::{
     tensor::{self, Layout, Spec},
 };
 
-/// Enough copied bytes to be worth a frame of their own.
-const FULL_BYTES: usize = 32 << 10;
+/// Enough copied bytes to be worth a frame of their own, which the socket takes without another copy.
+const FULL_BYTES: usize = 256 << 10;
+/// More than most messages need around their data.
+const FRAMING_BYTES: usize = 128;
 
 /// Where fields go. Writing a message to a `usize` measures it.
 trait Sink {
@@ -288,6 +290,14 @@ struct Staged {
     memory: SmallVec<[Bytes; 1]>,
 }
 
+impl Staged {
+    fn take(&mut self) -> Bytes {
+        // Room that was made in vain would stay, outside the budget, until the piece had gone.
+        self.bytes.shrink_to(2 * (self.bytes.len() + FRAMING_BYTES));
+        Bytes::from_owner(mem::take(self))
+    }
+}
+
 impl AsRef<[u8]> for Staged {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
@@ -331,7 +341,7 @@ impl Sink for Outbox {
             return self.staged.bytes.extend_from_slice(data);
         }
         self.staged.memory.push(self.writing.clone());
-        self.seal();
+        self.ready.push_back(self.staged.take());
         // An encoded LoD is no slice of the response's memory, and must keep its reservation too.
         let is_slice = self.writing.as_ptr_range().contains(&data.as_ptr());
         let kept =
@@ -379,6 +389,18 @@ impl Outbox {
         }
     }
 
+    /// Makes room at once for the results that will share the next frame, given their data's sizes.
+    pub fn expect(&mut self, sizes: impl Iterator<Item = usize>) {
+        let (mut data_bytes, mut count) = (0, 0);
+        for size in sizes {
+            if size >= MAX_COPIED_OUTPUT_BYTES || data_bytes >= FULL_BYTES {
+                break;
+            }
+            (data_bytes, count) = (data_bytes + size, count + 1);
+        }
+        self.staged.bytes.reserve(data_bytes + count * FRAMING_BYTES);
+    }
+
     /// Whether enough has gathered to be worth a frame of its own.
     pub fn is_full(&self) -> bool {
         !self.ready.is_empty() || self.staged.bytes.len() >= FULL_BYTES
@@ -386,7 +408,7 @@ impl Outbox {
 
     pub fn next_piece(&mut self) -> Option<Bytes> {
         if self.ready.is_empty() && !self.staged.bytes.is_empty() {
-            return Some(Bytes::from_owner(mem::take(&mut self.staged)));
+            return Some(self.staged.take());
         }
         self.ready.pop_front()
     }
@@ -403,14 +425,8 @@ impl Outbox {
     fn message(&mut self, message: &impl Fields, memory: Bytes) -> usize {
         let length = message.length();
         self.writing = memory;
-        let copied = PREFIX_BYTES + if length < 2 * MAX_COPIED_OUTPUT_BYTES { length } else { 128 };
-        let staged = &mut self.staged.bytes;
-        // Some results show that more are gathering, so room is made for all at once.
-        staged.reserve(if staged.is_empty() || self.writing.is_empty() {
-            copied
-        } else {
-            copied.max((FULL_BYTES + copied).saturating_sub(staged.len()))
-        });
+        let copied = if length < 2 * MAX_COPIED_OUTPUT_BYTES { length } else { FRAMING_BYTES };
+        self.staged.bytes.reserve(PREFIX_BYTES + copied);
         self.staged.bytes.push(0);
         self.staged.bytes.extend_from_slice(&(length as u32).to_be_bytes());
         message.write(self);
@@ -420,8 +436,23 @@ impl Outbox {
         }
         length
     }
+}
 
-    fn seal(&mut self) {
-        self.ready.push_back(Bytes::from_owner(mem::take(&mut self.staged)));
+#[cfg(test)]
+mod tests {
+    use std::iter::repeat_n;
+
+    use super::*;
+
+    #[test]
+    fn room_is_made_for_one_frame_of_copied_results_at_most() {
+        let room = |sizes: &mut dyn Iterator<Item = usize>| {
+            let mut outbox = Outbox::default();
+            outbox.expect(sizes);
+            outbox.staged.bytes.capacity()
+        };
+        assert_eq!(room(&mut [MAX_COPIED_OUTPUT_BYTES, 10].into_iter()), 0);
+        assert_eq!(room(&mut repeat_n(1024, 3)), 3 * (1024 + FRAMING_BYTES));
+        assert_eq!(room(&mut repeat_n(1024, 1000)), FULL_BYTES / 1024 * (1024 + FRAMING_BYTES));
     }
 }
