@@ -55,7 +55,7 @@ impl<B: Backend> Device<B> {
 
 /// A stage's plan, and the places of its outputs.
 pub(super) struct Bound<T> {
-    plan: Arc<Plan<T>>,
+    pub plan: Arc<Plan<T>>,
     targets: Targets,
     outputs: Outputs,
     buffer_bytes: u64,

@@ -20,8 +20,12 @@ impl Lane {
         self.jobs.is_empty()
     }
 
+    pub(super) fn takes(cpu: &Cpu, cost: u64) -> bool {
+        cost <= MAX_COST.min(cpu.part_bytes)
+    }
+
     pub(super) fn add(&mut self, cpu: &Device<Cpu>, job: Job<Tuning>, cost: u64) {
-        if cost > MAX_COST.min(cpu.backend.part_bytes) {
+        if !Self::takes(&cpu.backend, cost) {
             return cpu.workers.push(job, cost);
         }
         self.jobs.push(job);

@@ -20,7 +20,10 @@ pub use runs::copy_past_cache;
 pub use tuning::Tuning;
 
 use super::{Backend, Task, Work, Worker};
-use crate::{error::Result, plan::Pattern};
+use crate::{
+    error::Result,
+    plan::{Pattern, Plan},
+};
 
 /// About 100 µs of copying: long enough to repay taking it from the queue, and short enough that
 /// a small job behind it hardly waits.
@@ -47,16 +50,20 @@ impl Cpu {
             part_bytes: PART_BYTES,
         }
     }
+
+    /// Roughly the plan's time, as the bytes that a plain copy would move meanwhile.
+    pub fn cost_of(plan: &Plan<Tuning>) -> u64 {
+        let runs: u64 =
+            plan.passes().map(|(pass, map)| pass.moves().len() as u64 * (16 + map.steps())).sum();
+        plan.moved_bytes() + 2 * runs
+    }
 }
 
 impl Backend for Cpu {
     type Tuning = Tuning;
 
-    /// Roughly the plan's time, as the bytes that a plain copy would move meanwhile.
-    fn cost(&self, Work { plan, .. }: &Work<Tuning>) -> u64 {
-        let runs: u64 =
-            plan.passes().map(|(pass, map)| pass.moves().len() as u64 * (16 + map.steps())).sum();
-        plan.moved_bytes() + 2 * runs
+    fn cost(&self, work: &Work<Tuning>) -> u64 {
+        Self::cost_of(work.plan())
     }
 
     fn batch_bytes(&self) -> u64 {

@@ -16,7 +16,10 @@ use super::{
     reply::{Pending, Running},
 };
 use crate::{
-    backend::{Backend, Inputs, cpu::Tuning},
+    backend::{
+        Backend, Inputs,
+        cpu::{Cpu, Tuning},
+    },
     memory::Reservation,
     metrics::OpLabel,
     op::{Op, Stage},
@@ -37,6 +40,8 @@ pub struct Template {
     /// What it needs beside its inputs.
     pub working_bytes: u64,
     pub inline_bytes: u64,
+    /// Whether its job is sure to be left in the caller's lane.
+    fits_lane: bool,
     reply_bytes: u64,
     names: Option<Arc<[String]>>,
     form: Form,
@@ -73,6 +78,11 @@ impl Template {
         // This bounds the search, and a request with more is refused a template anyway.
         let positions = 0..inputs.len().min(MAX_TENSORS);
         positions.filter(|at| inputs[*at].table.is_none() && !closed.contains(at)).collect()
+    }
+
+    /// Whether, with this much reserved beside the inputs, it waits for no memory and no worker.
+    pub fn runs_at_once(&self, room_bytes: u64) -> bool {
+        self.fits_lane && self.working_bytes <= room_bytes
     }
 
     /// `None` if a table or recipe that it names has changed, or a range of a region no longer fits.
@@ -127,7 +137,11 @@ impl Engine {
         let copied_bytes = if sharing.is_some() { lookups::id_bytes(request)? } else { 0 };
         let working_bytes = room_bytes.saturating_add(copied_bytes);
         let inline_bytes = course.inline_bytes();
-        Some(Template { label, working_bytes, inline_bytes, reply_bytes, names, form })
+        let fits_lane = match &form {
+            Form::Bound(bound) => Lane::takes(&self.cpu.backend, Cpu::cost_of(&bound.plan)),
+            Form::Unbound(_) => false,
+        };
+        Some(Template { label, working_bytes, inline_bytes, fits_lane, reply_bytes, names, form })
     }
 
     /// As [`Engine::submit`]. The inputs' sizes are checked against the plan's.

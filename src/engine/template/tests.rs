@@ -58,3 +58,23 @@ fn filled_templates_give_the_results_and_errors_of_their_requests() {
     }
     assert!(templates > 3000 && gathering_programs > 50 && refusals > 50);
 }
+
+#[test]
+fn a_template_runs_at_once_only_in_the_lane_and_within_its_room() {
+    let mut config = Config::unbounded(Some(DeviceKind::Cpu), 1);
+    config.cpu.part_bytes = 1000;
+    let (engine, mut seen) = (Engine::start(&config).unwrap(), [0; 2]);
+    for request in Generator::new(9).every_op(50) {
+        engine.run_all(vec![request.clone()]).remove(0).unwrap();
+        let Some(template) = engine.template(&request) else { continue };
+        let Form::Bound(_) = template.form else { continue };
+        let open = request.inputs.iter().map(|input| input.data.clone()).collect();
+        let (mut lane, (sender, _receiver)) = (Lane::default(), oneshot::channel());
+        let filled = template.fill(&engine, open).unwrap();
+        engine.submit_filled(filled, engine.budget.reservation(), &mut lane, sender);
+        assert_eq!(template.runs_at_once(template.working_bytes), !lane.is_empty());
+        assert!(!template.runs_at_once(template.working_bytes - 1));
+        seen[usize::from(lane.is_empty())] += 1;
+    }
+    assert!(seen.iter().all(|&count| count > 10), "{seen:?}");
+}

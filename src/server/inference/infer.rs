@@ -179,6 +179,7 @@ impl Reader {
     async fn receive(&mut self, length: usize) -> Result<Result<(Bytes, Held)>> {
         match self.intake.admit(length, true).await? {
             Ok((message, mut held)) => {
+                let message = message.keep();
                 let scanned =
                     self.intake.scan(&message, &prescan::INFER_REQUEST, &mut held, true).await?;
                 Ok(scanned.map(|()| (message, held)))

@@ -12,7 +12,7 @@ use crate::{
         method::Call,
         transport::{Incoming, Source},
         wire::{
-            frames::Messages,
+            frames::{Messages, Received},
             prescan::{self, Schema},
         },
     },
@@ -69,7 +69,7 @@ pub struct Intake<S = Incoming> {
 impl<S: Source> Intake<S> {
     /// The message whose prefix has just been read. The outer error ends the call. After the inner
     /// one, which refuses this message alone, its bytes are still to come.
-    pub async fn admit(&mut self, length: usize, wait: bool) -> Result<Result<(Bytes, Held)>> {
+    pub async fn admit(&mut self, length: usize, wait: bool) -> Result<Result<(Received, Held)>> {
         let mut reservation = self.budget.reservation();
         // The message, and a result as large, is all that a concat or split needs. So most requests
         // never have to ask for more while they hold some.
@@ -110,8 +110,9 @@ impl<S: Source> Intake<S> {
     /// A unary call's message. It never waits for memory.
     pub async fn only_message(&mut self) -> Result<(Bytes, Held)> {
         let length = self.first_length().await?;
-        let admitted = self.admit(length, false).await??;
-        self.end().await.map(|()| admitted)
+        let (message, held) = self.admit(length, false).await??;
+        let message = message.keep();
+        self.end().await.map(|()| (message, held))
     }
 
     /// A unary call's message that carries no tensors.
@@ -128,7 +129,7 @@ impl<S: Source> Intake<S> {
             TooLarge,
             "a message of {length} bytes is over this method's fixed limit of {MAX_CONTROL_BYTES}"
         );
-        self.messages.read(length, &self.pool).await
+        self.messages.read(length, &self.pool).await.map(Received::keep)
     }
 
     async fn first_length(&mut self) -> Result<usize> {

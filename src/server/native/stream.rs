@@ -132,7 +132,7 @@ impl<S: Source> Reader<S> {
 
     async fn take_message(&mut self, length: usize) -> Result<()> {
         let (mut record, may_wait) = (Record::start(self.deadline), self.may_wait());
-        let (message, mut held) = match self.intake.admit(length, may_wait).await {
+        let (mut message, mut held) = match self.intake.admit(length, may_wait).await {
             Ok(Ok(admitted)) => admitted,
             Ok(Err(refusal)) => {
                 let envelope = skim::discard(&mut self.intake.messages, length).await?;
@@ -144,7 +144,8 @@ impl<S: Source> Reader<S> {
         if let Some((id, start)) = head
             && let Some(repeat) = { self.local.repeats.borrow().find(&message[start..]) }
             && self.local.allows(&held, repeat.template.working_bytes, 0)
-            && let Some(filled) = repeat.fill(&self.local.engine, &message, start)
+            && let bytes = message.share(repeat.template.runs_at_once(held.room_bytes()))
+            && let Some(filled) = repeat.fill(&self.local.engine, bytes, start)
         {
             drop(message);
             record.op = repeat.template.label;
@@ -155,6 +156,7 @@ impl<S: Source> Reader<S> {
             }
             return Ok(());
         }
+        let message = message.keep();
         match self.intake.scan(&message, &prescan::STREAM_REQUEST, &mut held, may_wait).await {
             Ok(Ok(())) => {}
             Ok(Err(refusal)) => {

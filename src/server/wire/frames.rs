@@ -4,6 +4,7 @@
 use std::{
     future::poll_fn,
     iter, mem,
+    ops::Deref,
     sync::Arc,
     task::{Poll, ready},
     time::Duration,
@@ -21,7 +22,7 @@ use crate::{
 
 pub const PREFIX_BYTES: usize = 5;
 /// A slice of a frame keeps the transport's whole buffer alive, which may be half a megabyte that the
-/// budget knows nothing of. So only a message of about that size shares it.
+/// budget knows nothing of. So only a message of about that size may keep it.
 const MIN_SHARED_BYTES: usize = 384 << 10;
 
 /// A message this large has left the cache by the time that it is read, so it is written past it.
@@ -36,6 +37,35 @@ pub struct Messages<S> {
     pace: Pace,
     /// What the caller owes in messages to come.
     owed_bytes: u64,
+}
+
+/// A message, which may still lie in a much larger frame.
+pub struct Received {
+    bytes: Bytes,
+    is_borrowed: bool,
+}
+
+impl Received {
+    /// A brief use is over before this thread next sleeps, and so needs no copy of its own.
+    pub fn share(&mut self, is_brief: bool) -> &Bytes {
+        if !is_brief && mem::take(&mut self.is_borrowed) {
+            self.bytes = Bytes::copy_from_slice(&self.bytes);
+        }
+        &self.bytes
+    }
+
+    pub fn keep(mut self) -> Bytes {
+        self.share(false);
+        self.bytes
+    }
+}
+
+impl Deref for Received {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes
+    }
 }
 
 /// A message behind its prefix.
@@ -129,22 +159,18 @@ impl<S: Source> Messages<S> {
         Ok(&self.current[..count])
     }
 
-    /// The next bytes in one piece: shared with their frame if they are most of one.
-    pub async fn read(&mut self, length: usize, pool: &Arc<Pool>) -> Result<Bytes> {
-        if length > 0 {
+    /// The next bytes in one piece.
+    pub async fn read(&mut self, length: usize, pool: &Arc<Pool>) -> Result<Received> {
+        if length > 0 && self.current.is_empty() {
             self.refill(length).await?;
         }
         if length <= self.current.len() {
-            if length >= MIN_SHARED_BYTES {
-                return Ok(self.current.split_to(length));
-            }
-            let message = Bytes::copy_from_slice(&self.current[..length]);
-            self.current.advance(length);
-            return Ok(message);
+            let bytes = self.current.split_to(length);
+            return Ok(Received { bytes, is_borrowed: length < MIN_SHARED_BYTES });
         }
         let mut buffer = pool.take(length)?;
         self.read_into(&mut buffer).await?;
-        Ok(Bytes::from_owner(buffer))
+        Ok(Received { bytes: Bytes::from_owner(buffer), is_borrowed: false })
     }
 
     pub async fn read_into(&mut self, mut place: &mut [u8]) -> Result<()> {
@@ -221,18 +247,20 @@ mod tests {
                 for ahead in [3, 9].map(|count| expected.len().min(count)) {
                     assert_eq!(messages.peek(ahead).await, Ok(&expected[..ahead]));
                 }
-                assert_eq!(messages.read(expected.len(), &Pool::new(0)).await.unwrap(), expected);
+                assert_eq!(*messages.read(expected.len(), &Pool::new(0)).await.unwrap(), *expected);
             }
             assert_eq!(messages.next_length(0).await, Ok(None));
         }
     }
 
     #[tokio::test]
-    async fn a_small_message_does_not_keep_its_frame_alive() {
+    async fn a_small_message_keeps_its_frame_alive_only_for_a_brief_use() {
         let frame = Bytes::from(vec![7; 1 << 20]);
         let mut messages = Messages::at_hand(frame.clone());
-        let message = messages.read(10, &Pool::new(0)).await.unwrap();
+        let mut message = messages.read(10, &Pool::new(0)).await.unwrap();
         drop(messages);
+        assert_eq!(message.share(true).as_ptr(), frame.as_ptr());
+        let message = message.keep();
         assert!(frame.is_unique() && message == [7; 10][..]);
     }
 
