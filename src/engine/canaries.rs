@@ -11,7 +11,7 @@ use super::{Course, DeviceKind, Next, Request};
 use crate::{
     backend::{
         Backend, Target, Task, Work, Worker,
-        cpu::{Cpu, Isa},
+        cpu::{Cpu, Family, Isa},
     },
     memory::Pool,
     op::{Op, Pieces, Stage},
@@ -43,7 +43,7 @@ fn run_between_canaries(mut cpu: Cpu, request: &Request, rng: &mut fastrand::Rng
     {
         // Outputs in shared memory can start anywhere, and some routines take only aligned ones.
         let start = expected.len() + rng.usize(64..128);
-        expected.resize(if rng.bool() { start } else { start.next_multiple_of(32) }, CANARY);
+        expected.resize(if rng.bool() { start } else { start.next_multiple_of(64) }, CANARY);
         targets.push(Target::Buffer(expected.len() as u64));
         slots.push(result.data.len() as u64);
         expected.extend_from_slice(&result.data);
@@ -64,17 +64,18 @@ fn run_between_canaries(mut cpu: Cpu, request: &Request, rng: &mut fastrand::Rng
     assert!(work.into_output()[..] == expected, "{:?}", request.work);
 }
 
+fn tuned_for(family: Family, streaming_bytes: u64) -> Cpu {
+    let mut cpu = Cpu { streaming_bytes, ..Cpu::detect() };
+    cpu.isa.family = family;
+    cpu
+}
+
 #[test]
 fn every_routine_keeps_within_its_buffers() {
     let detected = Cpu::detect();
     let mut generator = Generator::new(21);
-    let streaming = |slow_streaming| {
-        let mut cpu = Cpu { streaming_bytes: 0, ..detected };
-        cpu.isa.slow_streaming = slow_streaming;
-        cpu
-    };
-    for cpu in [detected, streaming(false), streaming(true), Cpu { isa: Isa::PORTABLE, ..detected }]
-    {
+    let streaming = Family::ALL.map(|family| tuned_for(family, 0));
+    for cpu in streaming.into_iter().chain([detected, Cpu { isa: Isa::PORTABLE, ..detected }]) {
         for request in generator.every_op(40) {
             run_between_canaries(cpu, &request, &mut generator.rng);
         }
@@ -115,11 +116,66 @@ fn blocks_of_channels_keep_within_their_buffers() {
                 let change = request(Op::Concat { axis: 0, output_layout: Some(to) }, vec![input]);
                 // Outputs are aligned by chance, so streaming gets two.
                 for streaming_bytes in [u64::MAX, 0, 0] {
-                    let mut cpu = Cpu { streaming_bytes, ..Cpu::detect() };
-                    cpu.isa.slow_streaming = false;
+                    let cpu = tuned_for(Family::SapphireRapids, streaming_bytes);
                     run_between_canaries(cpu, &change, &mut generator.rng);
                 }
             }
+        }
+    }
+}
+
+#[test]
+fn a_part_of_a_block_is_padded_with_zeros_within_its_buffers() {
+    let mut generator = Generator::new(24);
+    let portable = Cpu { isa: Isa::PORTABLE, ..Cpu::detect() };
+    for dtype in [Dtype::Int8, Dtype::Float16, Dtype::Float32, Dtype::Float64] {
+        for (layout, channels) in (1..20).flat_map(|n| [(Layout::Nchw8c, n), (Layout::Nchw16c, n)])
+        {
+            // Too few pixels for a tile, one tile, and enough for shares of which the last is short.
+            let [batch, height, width] =
+                [[2, 3, 5], [2, 4, 8], [1, 7, 19], [2, 5, 41]][generator.rng.usize(..4)];
+            let input = generator.plain(dtype, &[batch, channels, height, width]);
+            let axis = generator.rng.i64(0..4);
+            let inputs = vec![input; generator.rng.usize(1..3)];
+            let change = request(Op::Concat { axis, output_layout: Some(layout) }, inputs);
+            for cpu in [portable, tuned_for(Family::Other, u64::MAX), tuned_for(Family::Other, 0)] {
+                run_between_canaries(cpu, &change, &mut generator.rng);
+            }
+        }
+    }
+}
+
+#[test]
+fn streamed_tiles_keep_within_their_buffers() {
+    let (mut generator, cpu) = (Generator::new(25), tuned_for(Family::SapphireRapids, 0));
+    // Lanes of an odd number of lines, and lane counts that leave a part of a group. All are large
+    // enough to get a buffer that starts on a page.
+    for dims in [[4, 13, 16, 21], [1, 50, 16, 23], [6, 208, 3, 7], [1, 24, 27, 27], [40, 16, 7, 8]]
+    {
+        for dtype in [Dtype::Float16, Dtype::Float32, Dtype::Float64] {
+            for (from, to) in [(Layout::Nhwc, Layout::RowMajor), (Layout::RowMajor, Layout::Nhwc)] {
+                let input = generator.tensor(dtype, &dims, from, Lod::NONE);
+                let change = request(Op::Concat { axis: 0, output_layout: Some(to) }, vec![input]);
+                (0..4).for_each(|_| run_between_canaries(cpu, &change, &mut generator.rng));
+            }
+        }
+    }
+}
+
+#[test]
+fn many_columns_keep_within_their_buffers() {
+    let mut generator = Generator::new(26);
+    for (widest, rows) in
+        [20, 300].into_iter().flat_map(|n| [2, 4, 7, 15, 16, 17, 70].map(|rows| (n, rows)))
+    {
+        let column = |_| {
+            let width = generator.rng.u64(1..widest);
+            generator.plain(Dtype::Uint8, &[rows, width])
+        };
+        let join =
+            request(Op::Concat { axis: 1, output_layout: None }, (0..30).map(column).collect());
+        for family in Family::ALL {
+            run_between_canaries(tuned_for(family, u64::MAX), &join, &mut generator.rng);
         }
     }
 }

@@ -4,7 +4,10 @@ use std::sync::mpsc;
 
 use super::{canaries::only_stage, *};
 use crate::{
-    backend::{Task, Worker, cpu::Isa, cpu::Tuning},
+    backend::{
+        Task, Worker,
+        cpu::{Family, Isa, Tuning},
+    },
     error::Reason,
     op::{Missing, Op, PadValue, Pieces, Truncate},
     plan::{Move, Plan, Primitive, Rows},
@@ -58,10 +61,10 @@ fn requests_match_the_reference_on_the_portable_path() {
 }
 
 #[test]
-fn requests_match_the_reference_by_both_copies_for_large_outputs() {
-    for slow_streaming in [false, true] {
+fn requests_match_the_reference_by_each_copy_for_large_outputs() {
+    for family in Family::ALL {
         let stream = |config: &mut Config| {
-            (config.cpu.streaming_bytes, config.cpu.isa.slow_streaming) = (0, slow_streaming);
+            (config.cpu.streaming_bytes, config.cpu.isa.family) = (0, family);
         };
         assert_matches_reference(&engine(stream), 64);
     }

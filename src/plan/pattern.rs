@@ -68,7 +68,7 @@ impl Pass {
     }
 
     /// Whether every plan binds this pass to a plain range of rows.
-    pub(super) fn is_ranged(&self) -> bool {
+    pub fn is_ranged(&self) -> bool {
         self.fold.is_some()
     }
 

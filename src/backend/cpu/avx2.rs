@@ -4,6 +4,7 @@
 use std::{arch::x86_64::*, ops::Range, ptr};
 
 use super::{
+    Family,
     columns::{self, Column, Shape},
     runs::{self, Run, Walk},
     shuffles::{BLOCK, MAX_ROW_BYTES, Spot, Vector},
@@ -22,11 +23,59 @@ pub unsafe fn columns(shape: Shape, columns: &[Column], wide_stride: usize, rows
     unsafe { columns::by_tiles(shape, columns, wide_stride, rows) }
 }
 
+/// Joins `ROWS` rows of each column in turn, and so needs that many at least. It asks ahead for the
+/// wide side alone. Turns this short pay only with a constant length, which leaves no loop in them.
+#[target_feature(enable = "avx2")]
+pub unsafe fn join_by_turns<const ROWS: usize>(
+    columns: &[Column],
+    wide_stride: usize,
+    rows: usize,
+) {
+    let ahead_bytes = (ROWS * wide_stride).max(2048);
+    for row in blocks(0, rows, ROWS) {
+        let mut later = columns[0].wide.wrapping_add(row * wide_stride + ahead_bytes);
+        for &Column { lane, wide, width } in columns {
+            runs::ask_for_lines(later, ROWS * width);
+            later = later.wrapping_add(ROWS * width);
+            let (src, dst) = (lane.wrapping_add(row * width), wide.wrapping_add(row * wide_stride));
+            // SAFETY: these are `ROWS` of the column's rows.
+            unsafe { runs::by_length(Turn::<ROWS> { src, dst, dst_stride: wide_stride }, width) };
+        }
+    }
+}
+
+/// Runs that lie end to end in their source.
+#[derive(Clone, Copy)]
+struct Turn<const ROWS: usize> {
+    src: *const u8,
+    dst: *mut u8,
+    dst_stride: usize,
+}
+
+impl<const ROWS: usize> Walk for Turn<ROWS> {
+    const READS_ON: bool = true;
+
+    #[inline(always)]
+    unsafe fn each(self, bytes: usize, run: impl Run) {
+        for at in 0..ROWS {
+            // SAFETY: the caller vouches for each of the runs.
+            unsafe {
+                run.copy(self.src.add(at * bytes), self.dst.add(at * self.dst_stride), bytes)
+            };
+        }
+    }
+}
+
 /// Copies runs of 64 bytes or more past the cache. [`fence`] must follow before anyone reads them.
 #[target_feature(enable = "avx2")]
-pub unsafe fn stream(walk: impl Walk, bytes: usize) {
+pub unsafe fn stream<W: Walk>(family: Family, walk: W, bytes: usize) {
     // SAFETY: the caller vouches for the runs.
-    unsafe { walk.each(bytes, Streaming) }
+    unsafe {
+        match W::READS_ON && family == Family::SapphireRapids {
+            true => walk.each(bytes, Streaming::<true>),
+            false => walk.each(bytes, Streaming::<false>),
+        }
+    }
 }
 
 /// Copies runs of 64 bytes or more, for a processor on which that is faster than [`stream`].
@@ -62,10 +111,11 @@ pub fn fence() {
     unsafe { _mm_sfence() }
 }
 
+/// With `ASKS`, it asks for its source a page ahead, which the hardware does not.
 #[derive(Clone, Copy)]
-struct Streaming;
+struct Streaming<const ASKS: bool>;
 
-impl Run for Streaming {
+impl<const ASKS: bool> Run for Streaming<ASKS> {
     /// Streams the whole cache lines, and stores the partial ones at either end as usual.
     #[inline(always)]
     unsafe fn copy(self, src: *const u8, dst: *mut u8, bytes: usize) {
@@ -77,6 +127,9 @@ impl Run for Streaming {
                 ptr::copy_nonoverlapping(src, dst, head);
             }
             for at in (head..end).step_by(64) {
+                if ASKS {
+                    runs::prefetch_far(src.wrapping_add(at + 4096));
+                }
                 let low = _mm256_loadu_si256(src.add(at).cast());
                 let high = _mm256_loadu_si256(src.add(at + 32).cast());
                 _mm256_stream_si256(dst.add(at).cast(), low);

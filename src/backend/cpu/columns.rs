@@ -21,6 +21,16 @@ pub struct Shape {
     pub lookahead: Option<usize>,
     /// Whether two tiles of wide rows fit the second-level cache.
     pub prefetch_wide: bool,
+    /// Set for a join whose lanes, however many, are left to the hardware.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX2 takes turns"))]
+    pub turns: Option<Turns>,
+}
+
+/// How many rows of a column are joined at a time: few, unless that would be only a few bytes.
+#[derive(Clone, Copy)]
+pub enum Turns {
+    Short = 4,
+    Long = 16,
 }
 
 /// One move's first row.
@@ -37,7 +47,16 @@ pub unsafe fn copy(isa: Isa, shape: Shape, columns: &[Column], wide_stride: usiz
     unsafe {
         #[cfg(target_arch = "x86_64")]
         if isa.has_avx2() {
-            return super::avx2::columns(shape, columns, wide_stride, rows);
+            use super::avx2::{self, join_by_turns};
+            return match shape.turns.filter(|&turns| rows >= turns as usize) {
+                Some(Turns::Short) => {
+                    join_by_turns::<{ Turns::Short as usize }>(columns, wide_stride, rows)
+                }
+                Some(Turns::Long) => {
+                    join_by_turns::<{ Turns::Long as usize }>(columns, wide_stride, rows)
+                }
+                None => avx2::columns(shape, columns, wide_stride, rows),
+            };
         }
         let _ = isa;
         by_tiles(shape, columns, wide_stride, rows);
@@ -46,7 +65,7 @@ pub unsafe fn copy(isa: Isa, shape: Shape, columns: &[Column], wide_stride: usiz
 
 #[inline(always)]
 pub(super) unsafe fn by_tiles(shape: Shape, columns: &[Column], wide_stride: usize, rows: usize) {
-    let Shape { direction, tile_rows, lookahead, prefetch_wide } = shape;
+    let Shape { direction, tile_rows, lookahead, prefetch_wide, .. } = shape;
     let (mut later, mut later_row) = lookahead
         .map_or((0, rows), |ahead| (ahead % columns.len(), ahead / columns.len() * tile_rows));
     for row in (0..rows).step_by(tile_rows) {

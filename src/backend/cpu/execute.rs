@@ -49,6 +49,10 @@ pub(super) fn run(cpu: &Cpu, work: &Work<Tuning>, part: &Part) {
                 // SAFETY: the tile is within the steps of the map that the pass was checked with.
                 unsafe { walker.unit(unit, map.rows(), tile.clone()) };
             }
+            if let (true, Rows::Range { src_first, dst_first }) = (schedule.is_padded, map.rows()) {
+                // SAFETY: as above, and the schedule was made for this pass.
+                tile.for_each(|step| unsafe { walker.padded(src_first + step, dst_first + step) });
+            }
         }
     }
     #[cfg(target_arch = "x86_64")]
@@ -126,7 +130,7 @@ impl Walker<'_> {
                     dst_stride: each.dst.row_stride as usize,
                     index,
                     fill: self.pass.fill(),
-                    asks_for_places: self.mode.isa.slow_streaming,
+                    asks_for_places: self.mode.isa.streams_slowly(),
                 };
                 return runs::copy(self.mode, walk, each.run_bytes as usize);
             }
@@ -259,6 +263,27 @@ impl Walker<'_> {
                 }
             }
         }
+    }
+
+    /// This part's share of the pixels that the last two moves write in one row, if the schedule
+    /// found them to be a padded block.
+    unsafe fn padded(&self, src_row: u64, dst_row: u64) {
+        let [.., join, _] = self.pass.moves() else { unreachable!("a padded block is two moves") };
+        let (pixels, channels) = (join.loops[0], join.loops[1]);
+        let share = self.share.range(pixels.count);
+        let (first, wide) = self.ends(join, Direction::Join, src_row, dst_row);
+        let first = first.wrapping_add((share.start * pixels.src_stride) as usize);
+        let grid = Grid {
+            direction: Direction::Join,
+            lanes: Spaced { first, stride: channels.src_stride as usize },
+            lane_count: channels.count as usize,
+            wide: wide.wrapping_add((share.start * pixels.dst_stride) as usize),
+            wide_stride: pixels.dst_stride as usize,
+            rows: (share.end - share.start) as usize,
+            width: join.run_bytes as usize,
+        };
+        // SAFETY: the grid's runs are one move's, and the rest of its wide rows the other's.
+        unsafe { weave::join_padded(self.mode, grid) };
     }
 
     /// For more than one step, which is never cut into shares.

@@ -5,9 +5,13 @@ mod avx2;
 mod columns;
 mod execute;
 mod isa;
+#[cfg(target_arch = "x86_64")]
+mod pixels;
 mod runs;
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX2 runs them"))]
 mod shuffles;
+#[cfg(target_arch = "x86_64")]
+mod streams;
 #[cfg(target_arch = "x86_64")]
 mod transposes;
 mod tuning;
@@ -15,7 +19,7 @@ mod weave;
 
 use std::time::Instant;
 
-pub use isa::Isa;
+pub use isa::{Family, Isa};
 pub use runs::copy_past_cache;
 pub use tuning::Tuning;
 
@@ -46,7 +50,7 @@ impl Cpu {
             isa,
             // A copy that asks ahead leaves its output in cache, and so can be used sooner.
             streaming_bytes: isa::last_level_cache_bytes()
-                / if isa.slow_streaming { 16 } else { 8 },
+                / if isa.streams_slowly() { 16 } else { 8 },
             part_bytes: PART_BYTES,
         }
     }

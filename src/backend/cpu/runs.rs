@@ -148,6 +148,13 @@ fn ask_for<const LOCALITY: i32>(start: *const u8, bytes: usize, aligned: bool) {
     }
 }
 
+/// Asks for a line every 64 bytes, for stretches that follow one another and are about to be used.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub fn ask_for_lines(start: *const u8, bytes: usize) {
+    ask_for::<NEAR>(start, bytes, true);
+}
+
 /// Asks for a line that is about to be used.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
@@ -239,8 +246,8 @@ pub unsafe fn copy(mode: Mode, walk: impl Walk, bytes: usize) {
         #[cfg(target_arch = "x86_64")]
         if mode.isa.has_avx2() {
             return match mode.streaming && bytes >= MIN_STREAMING_BYTES {
-                true if mode.isa.slow_streaming => super::avx2::copy_asking_ahead(walk, bytes),
-                true => super::avx2::stream(walk, bytes),
+                true if mode.isa.streams_slowly() => super::avx2::copy_asking_ahead(walk, bytes),
+                true => super::avx2::stream(mode.isa.family, walk, bytes),
                 false => super::avx2::copy(walk, bytes),
             };
         }

@@ -5,14 +5,13 @@ use std::{arch::x86_64::*, mem::MaybeUninit, ptr, sync::OnceLock};
 
 use super::{
     runs::{self, Mode},
+    streams,
     weave::{Grid, LINE_BYTES, Lanes},
 };
 use crate::plan::Direction;
 
 /// The hardware follows this many lanes by itself, if each turn takes one line of them.
 const FOLLOWED_LANES: usize = 16;
-/// A tile that is put together before it is written stays in the first-level cache.
-const STAGE_BYTES: usize = 16 << 10;
 
 /// Moves the grid with vector shuffles, or returns false if its shape does not suit them.
 ///
@@ -56,21 +55,15 @@ pub fn blocks(first: usize, end: usize, block: usize) -> impl Iterator<Item = us
 /// For `N` lanes or more of `W` bytes, where `N * W` is 16 or else `N` is 1.
 #[inline(always)]
 unsafe fn by_vectors<const W: usize, const N: usize, L: Lanes>(mode: Mode, grid: Grid<L>) {
-    let (joined, streams) =
-        (Grid { direction: Direction::Join, width: W, ..grid }, can_stream(mode, &grid));
+    let towards = |direction| Grid { direction, width: W, ..grid };
     // SAFETY: the caller vouches for the grid, and all but `by_tiles` get a whole tile or more.
     unsafe {
         // With a constant direction, the compiler leaves no branch in the loops.
         match grid.direction {
             _ if !L::PREFETCHED || grid.rows < line_rows(W) => by_tiles::<W, N>(grid),
-            Direction::Join if streams && is_few_blocks(&joined) => stream_in_order::<W>(joined),
-            Direction::Join if streams && line_rows(W) * grid.wide_stride <= STAGE_BYTES => {
-                stream_by_lines::<W, N>(joined)
-            }
-            Direction::Join => by_lines::<W, N>(joined),
-            Direction::Split => {
-                by_lines::<W, N>(Grid { direction: Direction::Split, width: W, ..grid })
-            }
+            _ if mode.streaming && streams::transpose::<W, N>(mode.isa, grid) => {}
+            Direction::Join => by_lines::<W, N>(towards(Direction::Join)),
+            Direction::Split => by_lines::<W, N>(towards(Direction::Split)),
         }
     }
 }
@@ -101,57 +94,8 @@ unsafe fn by_tiles<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
 
 /// Whether a few lanes fill the wide rows and need no shuffles, as blocks of channels do.
 #[inline(always)]
-fn is_few_blocks(grid: &Grid<impl Lanes>) -> bool {
+pub fn is_few_blocks(grid: &Grid<impl Lanes>) -> bool {
     grid.width >= 32 && grid.lane_count <= FOLLOWED_LANES && grid.is_packed()
-}
-
-/// Whether a join would be written past the cache. If so, a fence must follow before it is read.
-#[inline(always)]
-fn can_stream(mode: Mode, grid: &Grid<impl Lanes>) -> bool {
-    let is_aligned = (grid.wide.addr() | grid.wide_stride).is_multiple_of(32);
-    mode.streaming && !mode.isa.slow_streaming && grid.is_packed() && is_aligned
-}
-
-/// Copies whole vectors past the cache, to a place that is aligned for them.
-#[inline(always)]
-unsafe fn stream(src: *const u8, dst: *mut u8, bytes: usize) {
-    for at in (0..bytes).step_by(32) {
-        // SAFETY: the caller vouches for AVX2, for these bytes, and for the alignment.
-        unsafe { _mm256_stream_si256(dst.add(at).cast(), _mm256_loadu_si256(src.add(at).cast())) };
-    }
-}
-
-/// Writes the wide side from end to end, for a join that [`can_stream`] and [`is_few_blocks`].
-#[inline(always)]
-unsafe fn stream_in_order<const W: usize>(grid: Grid<impl Lanes>) {
-    for row in 0..grid.rows {
-        for lane in 0..grid.lane_count {
-            // SAFETY: this lane and row are within the grid, whose wide side is aligned.
-            unsafe { stream(grid.in_lane(lane, row), grid.in_wide(lane, row), W) };
-        }
-    }
-}
-
-/// As [`by_lines`], for a join that [`can_stream`] and whose tiles fit the stage. Streaming stores
-/// must fill one line after another, so each tile is put together first.
-#[inline(always)]
-unsafe fn stream_by_lines<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
-    let mut stage = MaybeUninit::<[__m256i; STAGE_BYTES / 32]>::uninit();
-    let staged = Grid { wide: stage.as_mut_ptr().cast(), ..grid };
-    let (tile_rows, block_rows) = (line_rows(W), (32 / W).max(1));
-    let rows_ahead = grid.rows_ahead(tile_rows);
-    for first_row in blocks(0, grid.rows, tile_rows) {
-        for lane in blocks(0, grid.lane_count, N) {
-            grid.prefetch_lanes(lane..lane + N, first_row + rows_ahead, tile_rows);
-            for row in (0..tile_rows / block_rows).map(|at| at * block_rows) {
-                let in_lane = |at: usize| grid.in_lane(lane + at, first_row + row);
-                // SAFETY: these lanes and rows are within the grid, and the tile within the stage.
-                unsafe { block::<W, N>(&grid, in_lane, staged.in_wide(lane, row)) };
-            }
-        }
-        // SAFETY: the lanes fill the wide rows, so the blocks have written every byte of the tile.
-        unsafe { stream(staged.wide, grid.in_wide(0, first_row), tile_rows * grid.wide_stride) };
-    }
 }
 
 /// For a grid that [`is_few_blocks`]. Goes through the wide side in order, and asks ahead for that
@@ -178,7 +122,7 @@ unsafe fn in_order<const W: usize>(grid: Grid<impl Lanes>) {
 
 /// The rows of a tile of [`by_lines`]. Wide elements get several lines, or else lanes that share
 /// their cache sets would evict what was asked for.
-const fn line_rows(width: usize) -> usize {
+pub const fn line_rows(width: usize) -> usize {
     match width {
         ..4 => LINE_BYTES / width,
         4..32 => 16,
@@ -210,7 +154,7 @@ unsafe fn by_lines<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
 
 /// Moves 32 bytes of each of `N` lanes, as two squares of `N` by `N` elements, or one wider element.
 #[inline(always)]
-unsafe fn block<const W: usize, const N: usize>(
+pub unsafe fn block<const W: usize, const N: usize>(
     &Grid { direction, wide_stride, .. }: &Grid<impl Lanes>,
     in_lane: impl Fn(usize) -> *mut u8,
     wide: *mut u8,
@@ -240,7 +184,7 @@ unsafe fn block<const W: usize, const N: usize>(
 
 /// Zipping the first half of the vectors with the second, log2(N) times, transposes them.
 #[inline(always)]
-unsafe fn transposed<const W: usize, const N: usize>(mut square: [__m256i; N]) -> [__m256i; N] {
+pub unsafe fn transposed<const W: usize, const N: usize>(mut square: [__m256i; N]) -> [__m256i; N] {
     for _ in 0..N.ilog2() {
         let before = square;
         for at in 0..N / 2 {

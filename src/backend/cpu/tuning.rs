@@ -1,7 +1,7 @@
 //! Chooses, once for each primitive, how its moves are grouped and how many rows make a tile.
 
-use super::{Isa, columns, shuffles};
-use crate::plan::{Direction, Move, Pass, Pattern, Place, Unit};
+use super::{Family, Isa, columns, shuffles};
+use crate::plan::{Direction, Fill, Move, Pass, Pattern, Place, Unit};
 
 /// A tile's wide rows stay in the first-level cache while every move visits them.
 const TILE_BYTES: u64 = 16 << 10;
@@ -15,6 +15,8 @@ const LONG_RUN_BYTES: u64 = 512;
 const COLUMN_TILE_BYTES: u64 = 4 << 10;
 /// The hardware follows the lanes of this many columns by itself, if their turns are short.
 const FEW_COLUMNS: usize = 4;
+/// Where the hardware follows many more, a join of this many gains by short turns of a constant length.
+const MANY_COLUMNS: usize = 9;
 /// How far ahead of their copying the lanes of plain columns are asked for.
 const LOOKAHEAD_BYTES: u64 = 2048;
 
@@ -24,6 +26,8 @@ pub struct Tuning {
 
 pub(super) struct Schedule {
     pub units: Vec<Unit>,
+    /// Whether the last two moves are run as one, after the units: see [`ends_in_padded_block`].
+    pub is_padded: bool,
     pub tile_steps: u64,
     /// Set if the moves are all neighbouring columns, and no vector transposition suits them.
     pub columns: Option<columns::Shape>,
@@ -38,12 +42,19 @@ impl Tuning {
 }
 
 fn schedule(isa: Isa, pass: &Pass) -> Schedule {
-    let units = pass.units(|first, lane| lane == first && matches!(lane, 1 | 2 | 4 | 8));
+    let mut units = pass.units(|first, lane| lane == first && matches!(lane, 1 | 2 | 4 | 8));
+    let is_padded = ends_in_padded_block(pass);
+    if is_padded {
+        // Moves with loops are in no weave, so each is a unit.
+        units.truncate(units.len() - 2);
+    }
     // A lone unit shares its rows with no other, so it gains nothing from tiles. Long runs are read
     // up to twice as fast from one source at a time, except by the copy that asks ahead for both
     // sides, which needs its destination in order.
-    if units.len() <= 1 || (joins_long_runs(pass) && !isa.slow_streaming) {
-        return Schedule { units, tile_steps: u64::MAX, columns: None, shuffles: Vec::new() };
+    let is_lone = units.len() + usize::from(is_padded) <= 1;
+    if is_lone || (joins_long_runs(pass) && !isa.streams_slowly()) {
+        let tile_steps = u64::MAX;
+        return Schedule { units, is_padded, tile_steps, columns: None, shuffles: Vec::new() };
     }
     let (moves, step_bytes) = (pass.moves(), pass.step_bytes());
     let fills_vectors = |unit: &Unit| match unit {
@@ -54,7 +65,7 @@ fn schedule(isa: Isa, pass: &Pass) -> Schedule {
         [Unit::Weave(all)]
             if mean_run(pass) < LONG_RUN_BYTES && !units.iter().any(fills_vectors) =>
         {
-            Some(column_shape(pass, all.direction))
+            Some(column_shape(isa, pass, all.direction))
         }
         _ => None,
     };
@@ -67,7 +78,24 @@ fn schedule(isa: Isa, pass: &Pass) -> Schedule {
         let widths: Vec<usize> = moves.iter().map(|each| each.run_bytes as usize).collect();
         shuffles::for_block(shape.direction, &widths)
     });
-    Schedule { units, tile_steps: tile_steps(pass, TILE_BYTES, LANE_BYTES), columns, shuffles }
+    let tile_steps = tile_steps(pass, TILE_BYTES, LANE_BYTES);
+    Schedule { units, is_padded, tile_steps, columns, shuffles }
+}
+
+/// Whether the last move but one joins planes of channels into the start of each pixel, and the last
+/// zeroes the rest of the same pixels.
+fn ends_in_padded_block(pass: &Pass) -> bool {
+    let [.., join, padding] = pass.moves() else { return false };
+    let ([pixels, channels], [padded]) = (&join.loops[..], &padding.loops[..]) else {
+        return false;
+    };
+    let joined_bytes = channels.count.saturating_mul(join.run_bytes);
+    pass.is_ranged()
+        && join.transposed_loop().is_some()
+        && (padding.src, pass.fill()) == (None, Fill::ZERO)
+        && padding.dst == Place { offset: join.dst.offset.saturating_add(joined_bytes), ..join.dst }
+        && (padded.count, padded.dst_stride) == (pixels.count, pixels.dst_stride)
+        && joined_bytes.checked_add(padding.run_bytes) == Some(pixels.dst_stride)
 }
 
 fn mean_run(pass: &Pass) -> u64 {
@@ -86,17 +114,25 @@ fn tile_steps(pass: &Pass, wide_bytes: u64, lane_bytes: u64) -> u64 {
     wanted.next_power_of_two().min(1 << (MAX_TILE_BYTES / pass.step_bytes()).max(1).ilog2())
 }
 
-fn column_shape(pass: &Pass, direction: Direction) -> columns::Shape {
+fn column_shape(isa: Isa, pass: &Pass, direction: Direction) -> columns::Shape {
     let is_few = pass.moves().len() <= FEW_COLUMNS;
     let rows = match is_few {
         true => tile_steps(pass, COLUMN_TILE_BYTES / 2, 0),
         false => tile_steps(pass, COLUMN_TILE_BYTES, LANE_BYTES),
     };
     let lookahead = (LOOKAHEAD_BYTES / (rows * mean_run(pass))).max(1) as usize;
+    let takes_turns = isa.family == Family::SapphireRapids
+        && direction == Direction::Join
+        && pass.moves().len() >= MANY_COLUMNS
+        && pass.step_bytes() <= TILE_BYTES;
     columns::Shape {
         direction,
         tile_rows: rows as usize,
         lookahead: (!is_few).then_some(lookahead),
         prefetch_wide: rows > 1,
+        turns: takes_turns.then(|| match mean_run(pass) {
+            ..32 => columns::Turns::Long,
+            _ => columns::Turns::Short,
+        }),
     }
 }

@@ -1,10 +1,10 @@
 //! Transposes between contiguous lanes and wide rows, in tiles; `plan::weave` has the picture.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
+use std::{ops::Range, ptr};
 
 use super::runs::{self, Mode, Strided};
-use crate::plan::Direction;
+use crate::plan::{Direction, Fill};
 
 pub const LINE_BYTES: usize = 64;
 /// Repays setting up the copy of one lane.
@@ -87,9 +87,14 @@ impl<L: Lanes> Grid<L> {
     /// rows.
     #[inline(always)]
     pub fn prefetch(&self, lanes: Range<usize>, row: usize, tile_rows: usize) {
-        if !L::PREFETCHED {
-            return;
+        if L::PREFETCHED {
+            self.prefetch_wide(lanes.clone(), row, tile_rows);
+            self.prefetch_lanes(lanes, row, tile_rows);
         }
+    }
+
+    #[inline(always)]
+    pub fn prefetch_wide(&self, lanes: Range<usize>, row: usize, tile_rows: usize) {
         let share = tile_rows * self.width;
         if self.is_packed() {
             ask_for(self.in_wide(0, row).wrapping_add(lanes.start * share), lanes.len() * share);
@@ -97,7 +102,6 @@ impl<L: Lanes> Grid<L> {
             // Part of a block of channels still touches every line.
             ask_for(self.in_wide(0, row), tile_rows * self.wide_stride);
         }
-        self.prefetch_lanes(lanes, row, tile_rows);
     }
 
     #[inline(always)]
@@ -144,5 +148,20 @@ pub unsafe fn transpose(mode: Mode, grid: Grid<impl Lanes>) {
                 runs::copy(mode, Strided { src, src_stride, dst, dst_stride, count }, grid.width)
             };
         }
+    }
+}
+
+/// Joins the grid, and zeroes the rest of each wide row. The lanes and the whole rows must be valid.
+pub unsafe fn join_padded(mode: Mode, grid: Grid<impl Lanes>) {
+    // SAFETY: an `Isa` has AVX2 only where it was detected; the caller vouches for the grid.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if mode.isa.has_avx2() && super::pixels::join_padded(mode, grid) {
+            return;
+        }
+        transpose(mode, grid);
+        let (dst, dst_stride) = (grid.in_wide(grid.lane_count, 0), grid.wide_stride);
+        let walk = Strided { src: ptr::null(), src_stride: 0, dst, dst_stride, count: grid.rows };
+        runs::fill_each(mode, Fill::ZERO, walk, dst_stride - grid.lane_count * grid.width);
     }
 }
