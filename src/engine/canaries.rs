@@ -148,11 +148,11 @@ fn a_part_of_a_block_is_padded_with_zeros_within_its_buffers() {
 #[test]
 fn streamed_tiles_keep_within_their_buffers() {
     let (mut generator, cpu) = (Generator::new(25), tuned_for(Family::SapphireRapids, 0));
-    // Lanes of an odd number of lines, and lane counts that leave a part of a group. All are large
+    // Lanes of an odd number of lines, and lane counts that leave a part of a group. Most are large
     // enough to get a buffer that starts on a page.
-    for dims in [[4, 13, 16, 21], [1, 50, 16, 23], [6, 208, 3, 7], [1, 24, 27, 27], [40, 16, 7, 8]]
+    for dims in [[4, 13, 16, 21], [1, 50, 16, 23], [6, 208, 3, 7], [1, 96, 27, 27], [40, 16, 7, 8]]
     {
-        for dtype in [Dtype::Float16, Dtype::Float32, Dtype::Float64] {
+        for dtype in [Dtype::Int8, Dtype::Float16, Dtype::Float32, Dtype::Float64] {
             for (from, to) in [(Layout::Nhwc, Layout::RowMajor), (Layout::RowMajor, Layout::Nhwc)] {
                 let input = generator.tensor(dtype, &dims, from, Lod::NONE);
                 let change = request(Op::Concat { axis: 0, output_layout: Some(to) }, vec![input]);
