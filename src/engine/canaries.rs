@@ -48,7 +48,8 @@ fn run_between_canaries(mut cpu: Cpu, request: &Request, rng: &mut fastrand::Rng
         slots.push(result.data.len() as u64);
         expected.extend_from_slice(&result.data);
     }
-    expected.resize(expected.len() + 128, CANARY);
+    // From this size a buffer starts on a page, so that an aligned offset is an aligned address.
+    expected.resize((expected.len() + 128).max(64 << 10), CANARY);
     let primitive = Arc::new(Primitive::new(key.lower(), |pattern| cpu.tune(pattern)));
     let sizes = sources.iter().map(|source| source.len() as u64).collect();
     let plan = Plan::bind(primitive, maps, sizes, slots.into()).unwrap();
@@ -108,8 +109,7 @@ fn blocks_of_channels_keep_within_their_buffers() {
     let mut generator = Generator::new(23);
     let layouts = [Layout::RowMajor, Layout::Nhwc, Layout::Nchw8c, Layout::Nchw16c];
     for dtype in [Dtype::Int8, Dtype::Float16, Dtype::Float32, Dtype::Float64] {
-        // Few blocks and many, with a part of one left over, and an odd number of pixels. The last
-        // is large enough to get a buffer that starts on a page.
+        // Few blocks and many, with a part of one left over, and an odd number of pixels.
         for dims in [[2, 16, 3, 7], [1, 48, 5, 7], [1, 44, 4, 8], [1, 272, 3, 7], [2, 32, 33, 33]] {
             for (from, to) in layouts.iter().flat_map(|&from| layouts.map(|to| (from, to))) {
                 let input = generator.tensor(dtype, &dims, from, Lod::NONE);
@@ -148,8 +148,7 @@ fn a_part_of_a_block_is_padded_with_zeros_within_its_buffers() {
 #[test]
 fn streamed_tiles_keep_within_their_buffers() {
     let (mut generator, cpu) = (Generator::new(25), tuned_for(Family::SapphireRapids, 0));
-    // Lanes of an odd number of lines, and lane counts that leave a part of a group. Most are large
-    // enough to get a buffer that starts on a page.
+    // Lanes of an odd number of lines, and lane counts that leave a part of a group.
     for dims in [[4, 13, 16, 21], [1, 50, 16, 23], [6, 208, 3, 7], [1, 96, 27, 27], [40, 16, 7, 8]]
     {
         for dtype in [Dtype::Int8, Dtype::Float16, Dtype::Float32, Dtype::Float64] {

@@ -1,6 +1,6 @@
 //! Copies the columns of the same rows, tile by tile, asking for memory ahead of its use.
 //!
-//! The hardware cannot follow dozens of lanes at once, nor a wide side that is written a column at a
+//! Most hardware cannot follow dozens of lanes at once, nor a wide side that is written a column at a
 //! time. So each column's turn also asks for a later column's lane, and for its share of the next
 //! tile's wide rows.
 #![allow(unsafe_code)]

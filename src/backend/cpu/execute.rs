@@ -49,7 +49,10 @@ pub(super) fn run(cpu: &Cpu, work: &Work<Tuning>, part: &Part) {
                 // SAFETY: the tile is within the steps of the map that the pass was checked with.
                 unsafe { walker.unit(unit, map.rows(), tile.clone()) };
             }
-            if let (true, Rows::Range { src_first, dst_first }) = (schedule.is_padded, map.rows()) {
+            if schedule.is_padded {
+                let Rows::Range { src_first, dst_first } = map.rows() else {
+                    unreachable!("only a ranged pass has a padded block")
+                };
                 // SAFETY: as above, and the schedule was made for this pass.
                 tile.for_each(|step| unsafe { walker.padded(src_first + step, dst_first + step) });
             }

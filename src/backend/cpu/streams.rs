@@ -1,6 +1,7 @@
 //! Moves a grid with AVX2's streaming stores, after which a fence must come before it is read.
 //!
-//! Each routine needs a processor that has AVX2, and a valid grid whose lanes fill its wide rows.
+//! Each routine needs a processor that has AVX2, and a valid grid. The private ones also need its
+//! lanes to fill its wide rows.
 #![allow(unsafe_code)]
 
 use std::{
@@ -15,7 +16,7 @@ use super::{
 };
 use crate::plan::Direction;
 
-/// A tile that is put together before it is written stays in the first-level cache.
+/// Tiles that are put together before they are written stay in the first-level cache.
 const STAGE_BYTES: usize = 16 << 10;
 /// Lanes are written two lines at a time, since one at a time takes up to half as long again.
 const TURN_BYTES: usize = 2 * LINE_BYTES;
@@ -78,15 +79,15 @@ unsafe fn join_in_order<const W: usize>(grid: Grid<impl Lanes>) {
     }
 }
 
-/// For a join whose tiles fit a stage. Streaming stores must fill one line after another, so each
-/// tile is put together first. It goes out bit by bit while the next is put together, so that
-/// reading and writing overlap.
+/// For a join whose tiles fit the stage. Streaming stores must fill one line after another, so each
+/// tile is put together first. If two fit, one goes out bit by bit while the next is put together,
+/// so that reading and writing overlap.
 #[target_feature(enable = "avx2")]
 unsafe fn join_by_stages<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
     let grid = Grid { direction: Direction::Join, width: W, ..grid };
     let (tile_rows, block_rows) = (line_rows(W), (32 / W).max(1));
     let (tile_bytes, rows_ahead) = (tile_rows * grid.wide_stride, grid.rows_ahead(tile_rows));
-    let mut stages = MaybeUninit::<[__m256i; 2 * STAGE_BYTES / 32]>::uninit();
+    let mut stages = MaybeUninit::<[__m256i; STAGE_BYTES / 32]>::uninit();
     let mut staged = Grid { wide: stages.as_mut_ptr().cast(), ..grid };
     let (mut full_stage, mut its_place) = (staged.wide.wrapping_add(tile_bytes), None::<*mut u8>);
     // SAFETY: these lanes and rows are within the grid, and a tile within its stage. The lanes fill
@@ -104,8 +105,12 @@ unsafe fn join_by_stages<const W: usize, const N: usize>(grid: Grid<impl Lanes>)
                     stream(full_stage.add(at), place.add(at), N * tile_rows * W);
                 }
             }
-            its_place = Some(grid.in_wide(0, first_row));
-            mem::swap(&mut staged.wide, &mut full_stage);
+            if 2 * tile_bytes <= STAGE_BYTES {
+                its_place = Some(grid.in_wide(0, first_row));
+                mem::swap(&mut staged.wide, &mut full_stage);
+            } else {
+                stream(staged.wide, grid.in_wide(0, first_row), tile_bytes);
+            }
         }
         if let Some(place) = its_place {
             stream(full_stage, place, tile_bytes);
