@@ -148,6 +148,7 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> Results:
         plan.measure(setup, part)
         if part.cases:
             results.parts[name] = part
+            results.hardware = ", ".join([describe_hardware(), *sorted(setup.caveats)])
             # A failure later on leaves this much to report with --results.
             results.save(arguments.out / "results.json")
             print(f"{name}: done, {time.monotonic() - start:.0f} s into the run", file=sys.stderr)

@@ -3,17 +3,19 @@
 import ctypes
 import os
 import socket
-import sys
 from pathlib import Path
 
 # The same on every architecture.
 SYS_PIDFD_GETFD = 438
 
-libc = ctypes.CDLL(None, use_errno=True)
+libc = ctypes.CDLL(None)
 
 
-def choose_reno(pid: int) -> None:
-    """No peer has a setting for it, so it is set on the listeners of the child that serves."""
+def choose_reno(pid: int) -> bool:
+    """No peer has a setting for it, so it is set on the listeners of the child that serves.
+
+    Gives whether the system allowed that.
+    """
     handle = os.pidfd_open(pid)
     try:
         for link in Path(f"/proc/{pid}/fd").iterdir():
@@ -23,8 +25,7 @@ def choose_reno(pid: int) -> None:
             if copy < 0:
                 # The connection that showed it to be listening may just have closed.
                 if link.is_socket():
-                    cause = os.strerror(ctypes.get_errno())
-                    print(f"a peer keeps the system's congestion control: {cause}", file=sys.stderr)
+                    return False
                 continue
             with socket.socket(fileno=copy) as each:
                 is_listener = each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
@@ -32,3 +33,4 @@ def choose_reno(pid: int) -> None:
                     each.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
     finally:
         os.close(handle)
+    return True

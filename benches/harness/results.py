@@ -53,6 +53,8 @@ def describe_hardware() -> str:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     facts = [
         f"{len(os.sched_getaffinity(0))} cores of {cpu.get('model name', platform.machine())}",
+        # A virtual machine's name for its processor may say no more than the maker's.
+        f"family {cpu['cpu family']} model {cpu['model']}" if "cpu family" in cpu else "",
         "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else "",
         f"{memory / 2**30:.0f} GiB of memory",
         f"Linux {platform.release().partition('-')[0]}",

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -20,6 +20,8 @@ class Setup:
     only: list[str]
     workloads: Path | None
     load_seconds: float
+    # What was not as it should be, to be said with the hardware.
+    caveats: set[str] = field(default_factory=set)
 
     def wants(self, case: str) -> bool:
         return not self.only or any(fnmatchcase(case, pattern) for pattern in self.only)

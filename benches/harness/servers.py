@@ -108,8 +108,8 @@ class Starter:
             "tcp": self.tcp,
         }
         server = starters[name](free_port())
-        if name not in (PRODUCT, "tonic"):
-            choose_reno(server.process.child.pid)
+        if name not in (PRODUCT, "tonic") and not choose_reno(server.process.child.pid):
+            self.setup.caveats.add("where the system would not let the peers be given Reno")
         return server
 
     def spawn(self, command: Command, port: int, variables: dict[str, str]) -> Process:
