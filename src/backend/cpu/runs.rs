@@ -251,6 +251,7 @@ pub unsafe fn copy(mode: Mode, walk: impl Walk, bytes: usize) {
                 false => super::avx2::copy(walk, bytes),
             };
         }
+        let _ = mode.streaming;
         copy_portable(walk, bytes);
     }
 }
