@@ -9,7 +9,7 @@ use std::{ops::Range, ptr};
 use smallvec::SmallVec;
 
 use super::{
-    Cpu, Tuning,
+    Cpu, Family, Tuning,
     columns::{self, Column},
     runs::{self, Indexed, Mode, Strided},
     shuffles::Vector,
@@ -133,7 +133,7 @@ impl Walker<'_> {
                     dst_stride: each.dst.row_stride as usize,
                     index,
                     fill: self.pass.fill(),
-                    asks_for_places: self.mode.isa.streams_slowly(),
+                    asks_for_places: self.mode.isa.family != Family::Other,
                 };
                 return runs::copy(self.mode, walk, each.run_bytes as usize);
             }

@@ -24,6 +24,8 @@ const RUNS_AHEAD: usize = 6;
 /// The cache levels that a prefetch can ask for: the first, and the second.
 const NEAR: i32 = 3;
 const FAR: i32 = 2;
+/// The first, with the right to write. A line that was lent to a socket is still in its reader's cache.
+const TO_WRITE: i32 = 7;
 
 /// How one job's copies are made.
 #[derive(Clone, Copy)]
@@ -51,7 +53,7 @@ pub struct Indexed<'a> {
     pub dst_stride: usize,
     pub index: &'a [u64],
     pub fill: Fill,
-    /// Whether to ask ahead for places with gaps between them. That pays on Skylake, and elsewhere
+    /// Whether to ask ahead for places with gaps between them. That pays on Xeons, and elsewhere
     /// only crowds out the requests for rows.
     pub asks_for_places: bool,
 }
@@ -79,7 +81,7 @@ impl Walk for Strided {
         for at in 0..self.count {
             if sparse {
                 let later = self.dst.wrapping_add((at + RUNS_AHEAD) * self.dst_stride);
-                ask_for::<NEAR>(later, bytes, false);
+                ask_for::<TO_WRITE>(later, bytes, false);
             }
             // SAFETY: the caller vouches for each of the runs.
             unsafe {
@@ -110,7 +112,7 @@ impl Walk for Indexed<'_> {
         for (at, &row) in self.index.iter().enumerate() {
             if sparse {
                 let later = self.dst.wrapping_add((at + RUNS_AHEAD) * self.dst_stride);
-                ask_for::<NEAR>(later, bytes, false);
+                ask_for::<TO_WRITE>(later, bytes, false);
             }
             if let Some(&later) = self.index.get(at + ahead) {
                 ask_for::<FAR>(start(later), wanted, aligned);
@@ -149,7 +151,6 @@ fn ask_for<const LOCALITY: i32>(start: *const u8, bytes: usize, aligned: bool) {
 }
 
 /// Asks for a line every 64 bytes, for stretches that follow one another and are about to be used.
-#[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub fn ask_for_lines(start: *const u8, bytes: usize) {
     ask_for::<NEAR>(start, bytes, true);
@@ -170,9 +171,17 @@ pub fn prefetch_far(address: *const u8) {
 #[inline(always)]
 fn hint<const LOCALITY: i32>(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch is a hint, which never faults, and every x86-64 has the instruction.
+    // SAFETY: a prefetch is a hint, which never faults. An x86-64 that lacks one passes over it.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<LOCALITY>(address.cast());
+        match LOCALITY {
+            // The intrinsic would give a plain prefetch, unless built for one processor.
+            TO_WRITE => std::arch::asm!(
+                "prefetchw [{}]",
+                in(reg) address,
+                options(nostack, readonly, preserves_flags)
+            ),
+            _ => std::arch::x86_64::_mm_prefetch::<LOCALITY>(address.cast()),
+        }
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
