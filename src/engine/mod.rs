@@ -38,7 +38,7 @@ use crate::{
     },
     catalog::Catalog,
     error::{Error, Result, error},
-    memory::{Budget, Pool, Regions, Reservation},
+    memory::{Budget, Buffer, Pool, Regions, Reservation, Shelf},
     metrics::OpLabel,
     op::Stage,
     scheduler::Job,
@@ -181,10 +181,12 @@ impl Engine {
     }
 
     /// A small CPU job is left in `lane`, which the caller runs when it has nothing more to add.
+    /// The outputs go on `shelf` if it has a buffer for them.
     pub fn submit(
         &self,
         ready: Ready,
         reservation: Reservation,
+        shelf: Option<&Arc<Shelf>>,
         lane: &mut Lane,
         recipient: impl Recipient,
     ) {
@@ -193,13 +195,13 @@ impl Engine {
             Pending { recipient, reservation, reply_bytes, device, sharing, names, earlier };
         match (device, &self.gpus) {
             (DeviceKind::Cpu, _) => {
-                if let Some((job, cost)) = self.job(&self.cpu, stage, label, pending) {
+                if let Some((job, cost)) = self.job(&self.cpu, stage, label, shelf, pending) {
                     lane.add(&self.cpu, job, cost);
                 }
             }
             (DeviceKind::Cuda, Ok(gpus)) => {
                 let gpu = self.pick(gpus);
-                if let Some((job, cost)) = self.job(gpu, stage, label, pending) {
+                if let Some((job, cost)) = self.job(gpu, stage, label, shelf, pending) {
                     gpu.workers.push(job, cost);
                 }
             }
@@ -222,12 +224,12 @@ impl Engine {
                     Next::Room(bytes) => reservation.try_hold(bytes)?,
                     Next::Slow => {}
                     Next::Temporary(ready) => {
-                        self.submit(ready, self.budget.reservation(), &mut lane, sender);
+                        self.submit(ready, self.budget.reservation(), None, &mut lane, sender);
                         self.run_lane(&mut lane);
                         course.resume(receiver.blocking_recv().map_err(|_| lost())??);
                     }
                     Next::Last(ready) => {
-                        self.submit(ready, reservation, &mut lane, sender);
+                        self.submit(ready, reservation, None, &mut lane, sender);
                         return Ok(receiver);
                     }
                 }
@@ -248,16 +250,22 @@ impl Engine {
         in_turn.find(|gpu| gpu.backend.check_healthy().is_ok()).unwrap_or(&gpus[first])
     }
 
+    fn output_buffer(&self, shelf: Option<&Arc<Shelf>>, bytes: usize) -> Result<Buffer> {
+        shelf.and_then(|shelf| shelf.take(bytes)).map_or_else(|| self.pool.take(bytes), Ok)
+    }
+
     /// The job and its cost, or `None` once the recipient has been told why there is no job.
     fn job<B: Backend>(
         &self,
         device: &Device<B>,
         stage: Stage,
         label: OpLabel,
+        shelf: Option<&Arc<Shelf>>,
         pending: Pending<impl Recipient>,
     ) -> Option<(Job<B::Tuning>, u64)> {
         let regions = pending.sharing.as_ref().map_or(&[][..], |sharing| &sharing.outputs);
-        match prepare(stage, regions, |key| device.primitive(key), |bytes| self.pool.take(bytes)) {
+        let allocate = |bytes| self.output_buffer(shelf, bytes);
+        match prepare(stage, regions, |key| device.primitive(key), allocate) {
             Ok((work, outputs, cache_hit)) => {
                 let cost = device.backend.cost(&work);
                 Some((

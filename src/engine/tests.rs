@@ -358,7 +358,8 @@ fn a_worker_survives_a_panic_and_skips_abandoned_jobs() {
             names: None,
             earlier: None,
         };
-        let job = engine.job(&engine.cpu, only_stage(&request).unwrap(), OpLabel::Stack, pending);
+        let job =
+            engine.job(&engine.cpu, only_stage(&request).unwrap(), OpLabel::Stack, None, pending);
         (job.unwrap().0, receiver)
     };
     let outcome = |abandoned: usize| {

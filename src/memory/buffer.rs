@@ -1,4 +1,4 @@
-//! Buffers from the pool, and the form in which several workers fill one at once.
+//! Buffers from the pool or a shelf, and the form in which several workers fill one at once.
 #![allow(unsafe_code)]
 
 use std::{
@@ -8,7 +8,7 @@ use std::{
 
 use memmap2::MmapMut;
 
-use super::Pool;
+use super::{Pool, Shelf};
 
 /// Initialised bytes whose address never changes.
 pub struct Buffer {
@@ -17,7 +17,12 @@ pub struct Buffer {
 
 enum Storage {
     Small(Vec<u8>),
-    Pooled { block: MmapMut, len: usize, pool: Arc<Pool> },
+    Mapped { block: MmapMut, len: usize, home: Home },
+}
+
+enum Home {
+    Pool(Arc<Pool>),
+    Shelf(Arc<Shelf>),
 }
 
 impl Buffer {
@@ -26,15 +31,20 @@ impl Buffer {
     }
 
     pub(super) fn pooled(block: MmapMut, len: usize, pool: Arc<Pool>) -> Self {
-        Self { storage: Storage::Pooled { block, len, pool } }
+        Self { storage: Storage::Mapped { block, len, home: Home::Pool(pool) } }
+    }
+
+    pub(super) fn shelved(block: MmapMut, len: usize, shelf: Arc<Shelf>) -> Self {
+        Self { storage: Storage::Mapped { block, len, home: Home::Shelf(shelf) } }
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let storage = std::mem::replace(&mut self.storage, Storage::Small(Vec::new()));
-        if let Storage::Pooled { block, pool, .. } = storage {
-            pool.give_back(block);
+        match std::mem::replace(&mut self.storage, Storage::Small(Vec::new())) {
+            Storage::Small(_) => {}
+            Storage::Mapped { block, home: Home::Pool(pool), .. } => pool.give_back(block),
+            Storage::Mapped { block, home: Home::Shelf(shelf), .. } => shelf.give_back(block),
         }
     }
 }
@@ -45,7 +55,7 @@ impl Deref for Buffer {
     fn deref(&self) -> &[u8] {
         match &self.storage {
             Storage::Small(bytes) => bytes,
-            Storage::Pooled { block, len, .. } => &block[..*len],
+            Storage::Mapped { block, len, .. } => &block[..*len],
         }
     }
 }
@@ -54,7 +64,7 @@ impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         match &mut self.storage {
             Storage::Small(bytes) => bytes,
-            Storage::Pooled { block, len, .. } => &mut block[..*len],
+            Storage::Mapped { block, len, .. } => &mut block[..*len],
         }
     }
 }

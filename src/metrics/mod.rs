@@ -22,6 +22,7 @@ const WINDOW_BYTES: &str = "tensorsplice_window_bytes";
 const CONNECTIONS: &str = "tensorsplice_connections";
 const REFUSED_CONNECTIONS: &str = "tensorsplice_refused_connections_total";
 const STALLS: &str = "tensorsplice_stalls_total";
+const LENT_BYTES: &str = "tensorsplice_lent_bytes_total";
 const TABLE_BYTES: &str = "tensorsplice_table_bytes";
 const TABLE_MEMORY: &str = "tensorsplice_table_memory_bytes";
 const MISSING_IDS: &str = "tensorsplice_missing_ids_total";
@@ -75,6 +76,7 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
         "Connections that came past the bound or during a drain."
     );
     describe_counter!(STALLS, "Calls and connections ended because the caller stalled.");
+    describe_counter!(LENT_BYTES, "Bytes of replies that sockets took without a copy.");
     describe_gauge!(
         TABLE_BYTES,
         "Bytes held by tables and their keys, old versions in use included."
@@ -90,6 +92,7 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
     );
     // At zero from the start, so that the first increase shows in a rate.
     counter!(REFUSED_CONNECTIONS).increment(0);
+    lent_bytes().increment(0);
     [Side::Sender, Side::Reader].into_iter().for_each(|side| side.stalls().increment(0));
     describe_gauge!(BUILD_INFO, "Always 1; the label gives the version.");
     gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION")).set(1.0);
@@ -132,6 +135,10 @@ impl Side {
 
 pub fn record_stall(side: Side) {
     side.stalls().increment(1);
+}
+
+pub fn lent_bytes() -> Counter {
+    counter!(LENT_BYTES)
 }
 
 pub fn record_refused_connection() {

@@ -23,7 +23,7 @@ use crate::metrics;
 pub const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 const MAX_GUESTS: usize = 64;
 const GUEST_STAY: Duration = Duration::from_secs(1);
-/// Descriptors for all but members: guests, scrapes, runtimes, devices and files.
+/// Descriptors for all but members: guests, scrapes, pipes, runtimes, devices and files.
 const SPARE_DESCRIPTORS: u64 = 512;
 
 /// A connection's place, given back on drop.

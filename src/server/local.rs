@@ -8,7 +8,7 @@ use super::{layers::Held, native::Repeats};
 use crate::{
     engine::{self, Engine, Filled, Lane, Next, Ready, Recipient, Request, Response},
     error::{Result, ensure},
-    memory::Reservation,
+    memory::{Reservation, Shelf},
 };
 
 /// What the calls on one I/O thread share.
@@ -95,6 +95,7 @@ impl Local {
                     self.submit(
                         ready,
                         self.engine.budget().reservation(),
+                        None,
                         Interim(sender, self.lend(held)),
                     );
                     let outcome;
@@ -138,17 +139,26 @@ impl Local {
         mem::replace(&mut held.reservation, self.engine.budget().reservation())
     }
 
-    pub fn submit(&self, ready: Ready, reservation: Reservation, recipient: impl Recipient) {
-        self.with_lane(|lane| self.engine.submit(ready, reservation, lane, recipient));
+    pub fn submit(
+        &self,
+        ready: Ready,
+        reservation: Reservation,
+        shelf: Option<&Arc<Shelf>>,
+        recipient: impl Recipient,
+    ) {
+        self.with_lane(|lane| self.engine.submit(ready, reservation, shelf, lane, recipient));
     }
 
     pub fn submit_filled(
         &self,
         filled: Filled<'_>,
         reservation: Reservation,
+        shelf: Option<&Arc<Shelf>>,
         recipient: impl Recipient,
     ) {
-        self.with_lane(|lane| self.engine.submit_filled(filled, reservation, lane, recipient));
+        self.with_lane(|lane| {
+            self.engine.submit_filled(filled, reservation, shelf, lane, recipient)
+        });
     }
 
     fn with_lane(&self, submit: impl FnOnce(&mut Lane)) {

@@ -45,7 +45,7 @@ use self::{
 use crate::{
     catalog::{Folders, GpuTables, TableLoader},
     engine::{self, Engine},
-    memory::MAX_REGIONS,
+    memory::{MAX_REGIONS, Shelves},
     metrics,
 };
 
@@ -62,6 +62,7 @@ pub struct Config {
     pub max_calls: u32,
     pub stall_timeout: Duration,
     pub drain_timeout: Duration,
+    pub copy_replies: bool,
     pub tls: Option<TlsFiles>,
     pub token_file: Option<PathBuf>,
     pub folders: Folders,
@@ -83,6 +84,7 @@ async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
         tls: config.tls.as_ref().map(TlsFiles::load).transpose()?,
         stall_timeout: config.stall_timeout,
         allowance: Allowance::beside(engine.memory_budget),
+        shelves: Shelves::beside(if config.copy_replies { 0 } else { engine.memory_budget }),
     });
     let auth = Arc::new(auth(config)?);
     config.folders.check_readable()?;

@@ -7,6 +7,7 @@ mod catalog;
 mod conformance;
 mod cuda;
 mod errors;
+mod lending;
 mod lifecycle;
 mod overload;
 mod raw;

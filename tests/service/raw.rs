@@ -48,10 +48,25 @@ impl Connection {
     }
 
     pub async fn undriven(server: &Server, window: u32) -> (Self, client::Connection<TcpStream>) {
-        let socket = TcpStream::connect(&server.address).await.unwrap();
-        socket.set_nodelay(true).unwrap();
+        Self::open_with(&server.address, client::Builder::new().initial_window_size(window)).await
+    }
+
+    /// With windows and frames as large as any reply.
+    pub async fn wide(address: &str) -> Self {
         let mut builder = client::Builder::new();
-        builder.initial_window_size(window).initial_connection_window_size(1 << 30);
+        builder.initial_window_size(1 << 30).max_frame_size(1 << 20);
+        let (connection, driver) = Self::open_with(address, &mut builder).await;
+        tokio::spawn(driver);
+        connection
+    }
+
+    async fn open_with(
+        address: &str,
+        builder: &mut client::Builder,
+    ) -> (Self, client::Connection<TcpStream>) {
+        let socket = TcpStream::connect(address).await.unwrap();
+        socket.set_nodelay(true).unwrap();
+        builder.initial_connection_window_size(1 << 30);
         let (sender, driver) = builder.handshake(socket).await.unwrap();
         (Self(sender), driver)
     }

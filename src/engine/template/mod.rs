@@ -20,7 +20,7 @@ use crate::{
         Backend, Inputs,
         cpu::{Cpu, Tuning},
     },
-    memory::Reservation,
+    memory::{Reservation, Shelf},
     metrics::OpLabel,
     op::{Op, Stage},
     plan::RowMap,
@@ -149,6 +149,7 @@ impl Engine {
         &self,
         Filled(template, filling): Filled<'_>,
         reservation: Reservation,
+        shelf: Option<&Arc<Shelf>>,
         lane: &mut Lane,
         recipient: impl Recipient,
     ) {
@@ -161,7 +162,7 @@ impl Engine {
             names: template.names.clone(),
             earlier: None,
         };
-        let allocate = |bytes| self.pool.take(bytes);
+        let allocate = |bytes| self.output_buffer(shelf, bytes);
         let work = match filling {
             Filling::Bound(bound, inputs) => bound.work(inputs, allocate),
             Filling::Unbound(lookups, Found { inputs, sharing }) => {

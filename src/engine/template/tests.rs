@@ -29,7 +29,7 @@ fn run_filled(engine: &Engine, template: &Template, request: &Request) -> Result
     let open = Template::open_inputs(request).into_iter().map(|at| request.inputs[at].data.clone());
     let filled = template.fill(engine, open.collect()).unwrap();
     let (mut lane, (sender, receiver)) = (Lane::default(), oneshot::channel());
-    engine.submit_filled(filled, engine.budget.reservation(), &mut lane, sender);
+    engine.submit_filled(filled, engine.budget.reservation(), None, &mut lane, sender);
     engine.run_lane(&mut lane);
     receiver.blocking_recv().unwrap()
 }
@@ -71,7 +71,7 @@ fn a_template_runs_at_once_only_in_the_lane_and_within_its_room() {
         let open = request.inputs.iter().map(|input| input.data.clone()).collect();
         let (mut lane, (sender, _receiver)) = (Lane::default(), oneshot::channel());
         let filled = template.fill(&engine, open).unwrap();
-        engine.submit_filled(filled, engine.budget.reservation(), &mut lane, sender);
+        engine.submit_filled(filled, engine.budget.reservation(), None, &mut lane, sender);
         assert_eq!(template.runs_at_once(template.working_bytes), !lane.is_empty());
         assert!(!template.runs_at_once(template.working_bytes - 1));
         seen[usize::from(lane.is_empty())] += 1;

@@ -1,6 +1,6 @@
 //! `ModelInfer` and `ModelStreamInfer`.
 
-use std::rc::Rc;
+use std::{rc::Rc, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::{TryStreamExt, stream};
@@ -15,6 +15,7 @@ use super::{models::Model, reply::Asked, request};
 use crate::{
     engine::{self, Response},
     error::{Error, Result, ensure},
+    memory::Shelf,
     server::{
         layers::{Held, Intake},
         local::{Local, Patience, Prompt},
@@ -49,6 +50,7 @@ impl Started {
         mut record: Record,
         message: Bytes,
         mut held: Held,
+        shelf: Option<Arc<Shelf>>,
         patience: &mut impl Patience,
     ) -> Self {
         let request = match ModelInferRequest::decode(message) {
@@ -69,7 +71,7 @@ impl Started {
             let (request, _) = engine.resolve(request::draft(engine, &model, request)?)?;
             let ready = local.prepare(request, &mut held, patience).await?.keeping(asked.bytes());
             let (sender, receiver) = oneshot::channel();
-            local.submit(ready, held.reservation, sender);
+            local.submit(ready, held.reservation, shelf.as_ref(), sender);
             Ok(receiver)
         };
         let outcome = submit.await;
@@ -109,7 +111,7 @@ pub async fn infer(
     mut intake: Intake,
     deadline: Option<Instant>,
 ) -> Result<Reply> {
-    let record = Record::start(deadline);
+    let (record, shelf) = (Record::start(deadline), intake.shelf.take());
     let scanned = async move {
         let (message, mut held) = intake.only_message().await?;
         intake.scan(&message, &prescan::INFER_REQUEST, &mut held, false).await??;
@@ -117,7 +119,7 @@ pub async fn infer(
     };
     let started = match scanned.await {
         Ok((message, held)) => {
-            Started::new(&local, record, message, held, &mut Prompt(&local)).await
+            Started::new(&local, record, message, held, shelf, &mut Prompt(&local)).await
         }
         Err(error) => Started::refused(record, error),
     };
@@ -167,7 +169,8 @@ impl Reader {
             let record = Record::start(self.deadline);
             place.send(match self.receive(length).await {
                 Ok(Ok((message, held))) => {
-                    Started::new(&local, record, message, held, &mut self).await
+                    let shelf = self.intake.shelf.clone();
+                    Started::new(&local, record, message, held, shelf, &mut self).await
                 }
                 Ok(Err(refusal)) => Started::refused(record, refusal),
                 Err(error) => return Err(record.fail(error)),

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use crate::{
     error::{Result, ensure, error},
-    memory::{Budget, Pool, Reservation},
+    memory::{Budget, Pool, Reservation, Shelf},
     server::{
         method::Call,
         transport::{Incoming, Source},
@@ -34,12 +34,14 @@ pub struct Admission {
 impl Admission {
     pub(super) fn meter(&self, call: Call) -> Call<Intake> {
         let Call { method, head, link, deadline, body } = call;
-        Call { method, head, link, deadline, body: self.intake(body) }
+        let body = Intake { shelf: Some(Arc::clone(&link.shelf)), ..self.intake(body) };
+        Call { method, head, link, deadline, body }
     }
 
     pub fn intake<S: Source>(&self, source: S) -> Intake<S> {
         Intake {
             messages: Messages::new(source, self.max_message_bytes, self.stall_timeout),
+            shelf: None,
             budget: Arc::clone(&self.budget),
             pool: Arc::clone(&self.pool),
         }
@@ -62,6 +64,8 @@ impl Held {
 pub struct Intake<S = Incoming> {
     /// For prefixes, and for bytes that are skipped or already have a place.
     pub messages: Messages<S>,
+    /// Its connection's, for the outputs.
+    pub shelf: Option<Arc<Shelf>>,
     budget: Arc<Budget>,
     pool: Arc<Pool>,
 }

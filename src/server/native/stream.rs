@@ -151,7 +151,12 @@ impl<S: Source> Reader<S> {
             record.op = repeat.template.label;
             let Some(ticket) = self.issue(id, record)? else { return Ok(()) };
             match self.hold(&mut held, repeat.template.working_bytes, 0).await {
-                Ok(()) => self.local.submit_filled(filled, held.reservation, ticket),
+                Ok(()) => self.local.submit_filled(
+                    filled,
+                    held.reservation,
+                    self.intake.shelf.as_ref(),
+                    ticket,
+                ),
                 Err(error) => self.tickets.refuse(ticket, error),
             }
             return Ok(());
@@ -299,7 +304,7 @@ impl<S: Source> Reader<S> {
     async fn submit(&mut self, request: Request, mut held: Held, ticket: Ticket) {
         let local = Rc::clone(&self.local);
         match local.prepare(request, &mut held, self).await {
-            Ok(ready) => local.submit(ready, held.reservation, ticket),
+            Ok(ready) => local.submit(ready, held.reservation, self.intake.shelf.as_ref(), ticket),
             Err(error) => self.tickets.refuse(ticket, error),
         }
     }

@@ -37,12 +37,12 @@ async fn respond(local: &Local, mut intake: Intake, record: &mut Record) -> Resu
         drop(message);
         record.op = template.label;
         Prompt(local).hold(&mut held, template.working_bytes, template.inline_bytes).await?;
-        local.submit_filled(filled, held.reservation, sender);
+        local.submit_filled(filled, held.reservation, intake.shelf.as_ref(), sender);
     } else {
         intake.scan(&message, &prescan::RUN_REQUEST, &mut held, false).await??;
         let request = decode_request(local, message, record)?;
         let ready = local.prepare(request, &mut held, &mut Prompt(local)).await?;
-        local.submit(ready, held.reservation, sender);
+        local.submit(ready, held.reservation, intake.shelf.as_ref(), sender);
     }
     drop(intake);
     let response = receiver.await.map_err(|_| engine::lost())??;

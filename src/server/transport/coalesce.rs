@@ -43,6 +43,12 @@ impl<S: AsyncWrite + Unpin> Coalesced<S> {
         (Self(Rc::clone(&state)), Self(state))
     }
 
+    /// The bytes that it has taken and the socket has not, and whether a large piece is among them.
+    pub(super) fn waiting(&self) -> (usize, bool) {
+        let State { gathered, held, .. } = &*self.0.borrow();
+        (gathered.len() + held.as_ref().map_or(0, |(held, _)| held.remaining()), held.is_some())
+    }
+
     pub fn poll_send(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let state = &mut *self.0.borrow_mut();
         while !state.gathered.is_empty() || state.held.is_some() {

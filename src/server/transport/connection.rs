@@ -28,12 +28,17 @@ use super::{
     authority::Lenient,
     call::{self, Open},
     coalesce::Coalesced,
+    lending::{Lending, Loans},
     link::{MAX_CALLS, Queued, Traffic},
     listener::{Socket, Unsent},
-    low_water::LowWater,
+    low_water::{self, LowWater},
+    receipts::Receipts,
     windows::{MAX_FRAME_BYTES, Windows},
 };
-use crate::metrics::{self, Side};
+use crate::{
+    memory::Shelves,
+    metrics::{self, Side},
+};
 
 const MAX_HEADER_BYTES: u32 = 16 << 10;
 /// Reply bytes that h2 may hold for one call: two large frames.
@@ -41,8 +46,8 @@ const SEND_BUFFER_BYTES: usize = 2 << 20;
 /// What h2 may spend on keeping small frames. They are taken from it on every turn, so this only has
 /// to hold one turn's worth from a client that sends a frame for each tiny message.
 const SMALL_FRAME_BYTES: usize = 32 << 20;
-/// How often a wide or leaving connection is looked at. A peer that is told to go away and has no
-/// call open gets this long to agree.
+/// How often a wide, lending or leaving connection is looked at. A peer that is told to go away and
+/// has no call open gets this long to agree.
 const REVIEW: Duration = Duration::from_millis(500);
 
 /// What all connections share.
@@ -50,6 +55,7 @@ pub struct Settings {
     pub tls: Option<TlsAcceptor>,
     pub stall_timeout: Duration,
     pub allowance: Arc<Allowance>,
+    pub shelves: Shelves,
 }
 
 /// A connection that has not yet been read from.
@@ -84,21 +90,25 @@ pub async fn serve_connection(
     service: impl CallService,
 ) -> io::Result<()> {
     let unsent = socket.unsent_probe();
-    let traffic = Rc::default();
-    let opening =
-        time::timeout(settings.stall_timeout, open(socket, settings.tls.as_ref(), &traffic));
+    let (traffic, loans) = (Rc::default(), Loans::new(settings.shelves.shelf()));
+    let opening = time::timeout(
+        settings.stall_timeout,
+        open(socket, settings.tls.as_ref(), &traffic, &loans),
+    );
     let Some(opened) = leaving.run_until_cancelled(opening).await else { return Ok(()) };
-    let (connection, wire, certified) = opened??;
+    let (mut connection, wire, certified) = opened??;
     let link = Rc::new(Link {
         peer,
         certified,
         guest,
         leaving: leaving.clone(),
         stream_slots: Arc::new(Semaphore::new(MAX_STREAM_CALLS)),
+        shelf: Arc::clone(&loans.shelf),
         traffic,
         settings,
     });
     let mut driver = Driver {
+        receipts: Receipts::new(loans, connection.ping_pong()),
         connection,
         wire,
         service,
@@ -130,10 +140,15 @@ async fn open(
     socket: Socket,
     tls: Option<&TlsAcceptor>,
     traffic: &Rc<Traffic>,
+    loans: &Rc<Loans>,
 ) -> io::Result<(h2::server::Connection<Wire, Queued>, Wire, bool)> {
     let (mut io, local): (Box<dyn Io>, bool) = match socket {
         Socket::Tcp(socket) if tls.is_some() => (Box::new(TcpStream::from_std(socket)?), false),
-        Socket::Tcp(socket) => (Box::new(LowWater::new(TcpStream::from_std(socket)?)), false),
+        Socket::Tcp(socket) => {
+            let (reader, writer) = TcpStream::from_std(socket)?.into_split();
+            let reader = LowWater::new(reader, Rc::clone(traffic));
+            (Box::new(tokio::io::join(reader, Lending::new(writer, Rc::clone(loans)))), false)
+        }
         Socket::Unix(socket) => (Box::new(UnixStream::from_std(socket)?), true),
     };
     let mut certified = false;
@@ -185,6 +200,7 @@ struct Driver<S> {
     service: S,
     link: Rc<Link>,
     windows: Windows,
+    receipts: Receipts,
     review: Pin<Box<Sleep>>,
     pace: Pace,
     /// The written bytes that `pace` knows of.
@@ -202,16 +218,25 @@ impl<S: CallService> Driver<S> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.link.traffic.register(cx.waker());
         self.windows.adjust(&mut self.connection, &self.link.traffic);
-        if self.poll_calls(cx).map_err(io::Error::other)?.is_ready() {
-            return Poll::Ready(Ok(()));
+        loop {
+            if self.poll_calls(cx).map_err(io::Error::other)?.is_ready() {
+                return Poll::Ready(Ok(()));
+            }
+            if !self.receipts.ask(cx, self.wire.waiting()) {
+                break;
+            }
         }
         // If the socket is full, this task is woken when it has room, and comes here again.
         let flushed = self.wire.poll_send(cx)?.is_ready();
         let traffic = &self.link.traffic;
         let all_sent = flushed && traffic.queued_bytes.get() == 0;
-        if (self.windows.is_wide() || self.told_to_go) && self.review.as_mut().poll(cx).is_ready() {
+        self.choose_sleep(cx);
+        let shelf = self.link.shelf.status();
+        let is_reviewed = self.windows.is_wide() || self.told_to_go || shelf.needs_trims;
+        if is_reviewed && self.review.as_mut().poll(cx).is_ready() {
             self.review.as_mut().reset(Instant::now() + REVIEW);
             self.windows.review(traffic);
+            self.receipts.review();
             if self.told_to_go && all_sent && traffic.open_calls.get() == 0 {
                 self.connection.abrupt_shutdown(Reason::NO_ERROR);
             }
@@ -228,6 +253,18 @@ impl<S: CallService> Driver<S> {
         ready!(self.pace.poll_stalled(cx, owed_bytes));
         metrics::record_stall(Side::Reader);
         Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, "the peer stopped reading")))
+    }
+
+    fn choose_sleep(&self, cx: &Context<'_>) {
+        let sleep = match self.told_to_go {
+            true => low_water::Sleep::Lightly,
+            false if self.receipts.can_wait() => low_water::Sleep::ThroughPong,
+            false => low_water::Sleep::ThroughFrames,
+        };
+        // The socket learns of it when it is next read.
+        if self.link.traffic.sleep.replace(sleep) != sleep {
+            cx.waker().wake_by_ref();
+        }
     }
 
     /// Does h2's reading and writing, and starts the calls that have come.

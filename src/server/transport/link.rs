@@ -11,7 +11,8 @@ use bytes::{Buf, Bytes};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use super::Settings;
+use super::{Settings, low_water::Sleep};
+use crate::memory::Shelf;
 
 /// HTTP/2 streams on one connection. A client queues its calls past this.
 pub(super) const MAX_CALLS: u32 = 1024;
@@ -31,6 +32,7 @@ pub struct Link {
     /// Fires when the connection is told to go away.
     pub leaving: CancellationToken,
     pub stream_slots: Arc<Semaphore>,
+    pub shelf: Arc<Shelf>,
     pub(super) traffic: Rc<Traffic>,
 }
 
@@ -44,6 +46,7 @@ pub(super) struct Traffic {
     /// Reply bytes that h2 holds, and those that it has written so far.
     pub queued_bytes: Cell<u64>,
     pub written_bytes: Cell<u64>,
+    pub sleep: Cell<Sleep>,
     /// The large piece of a reply that h2 looked at last, and so may be about to write.
     offered: Cell<Option<Bytes>>,
     connection: RefCell<Option<Waker>>,

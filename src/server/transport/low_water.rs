@@ -1,26 +1,28 @@
-//! Sleeps through the arrival of a large frame, rather than waking for each of its segments.
+//! Sleeps through bytes that there is no use in waking for, by the socket's low-water mark.
 //!
 //! h2 can use nothing of a frame until it has all of it, and nothing else can come meanwhile. So
-//! while it waits for the rest of one, the socket's low-water mark is raised to as many bytes.
+//! while it waits for the rest of a large one, the mark is raised to as many bytes.
 
 use std::{
-    fs,
-    io::{self, IoSlice},
+    fs, io,
     os::fd::AsRawFd,
     pin::Pin,
+    rc::Rc,
     sync::LazyLock,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
+    io::{AsyncRead, ReadBuf},
+    net::tcp::OwnedReadHalf,
 };
 
-use super::framing::Framing;
+use super::{framing::Framing, link::Traffic};
 
 /// Less than a segment on loopback would spare no waking.
 const MIN_MARK_BYTES: usize = 64 << 10;
+/// The frame that answers a PING.
+const PONG_BYTES: usize = 17;
 
 /// Whether the system wakes a reader whose buffer fills below the mark. Older ones could hang.
 static IS_SAFE: LazyLock<bool> = LazyLock::new(|| {
@@ -28,30 +30,50 @@ static IS_SAFE: LazyLock<bool> = LazyLock::new(|| {
     release.split(['.', '-']).map_while(|part| part.parse::<u32>().ok()).ge([5, 12])
 });
 
-/// A socket that carries HTTP/2 as it is, without TLS.
+/// How deeply a connection may sleep.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Sleep {
+    /// One that is leaving must see every byte, to know that its peer still sends.
+    Lightly,
+    #[default]
+    ThroughFrames,
+    /// The answer to a PING is on its way too. Any other frame passes the mark with it, at the latest.
+    ThroughPong,
+}
+
+/// The reading half of a socket that carries HTTP/2 as it is, without TLS.
 pub struct LowWater {
-    socket: TcpStream,
-    /// `None` if the mark is to be left alone.
-    framing: Option<Framing>,
-    is_raised: bool,
+    socket: OwnedReadHalf,
+    traffic: Rc<Traffic>,
+    framing: Framing,
+    mark: usize,
 }
 
 impl LowWater {
-    pub fn new(socket: TcpStream) -> Self {
-        Self { socket, framing: IS_SAFE.then(Framing::new), is_raised: false }
+    pub(super) fn new(socket: OwnedReadHalf, traffic: Rc<Traffic>) -> Self {
+        Self { socket, traffic, framing: Framing::new(), mark: 1 }
+    }
+
+    fn wanted_mark(&self) -> usize {
+        match (self.traffic.sleep.get(), self.framing.payload_left()) {
+            (Sleep::Lightly, _) => 1,
+            (_, left @ MIN_MARK_BYTES..) => left,
+            (Sleep::ThroughPong, 0) => PONG_BYTES + 1,
+            _ => 1,
+        }
     }
 
     #[allow(unsafe_code)]
     fn set_mark(&mut self, bytes: usize) -> io::Result<()> {
         // A frame's length has 24 bits.
-        let (socket, mark) = (self.socket.as_raw_fd(), bytes as libc::c_int);
+        let (socket, mark) = (self.socket.as_ref().as_raw_fd(), bytes as libc::c_int);
         let (value, size) = ((&raw const mark).cast(), size_of_val(&mark) as libc::socklen_t);
         // SAFETY: this option reads one int. No safe wrapper has it.
         if unsafe { libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, size) } < 0
         {
             return Err(io::Error::last_os_error());
         }
-        self.is_raised = bytes > 1;
+        self.mark = bytes;
         Ok(())
     }
 }
@@ -62,52 +84,18 @@ impl AsyncRead for LowWater {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        // It is lowered before any byte is read, so it never asks for more than the frame has left.
-        if self.is_raised {
-            ready!(self.socket.poll_read_ready(cx))?;
-            self.set_mark(1)?;
-        }
         let before = buffer.filled().len();
         let outcome = Pin::new(&mut self.socket).poll_read(cx, buffer);
-        let Some(framing) = &mut self.framing else { return outcome };
         let mut rest = &buffer.filled()[before..];
         while !rest.is_empty() {
-            rest = &rest[framing.pass(rest).0..];
+            rest = &rest[self.framing.pass(rest).0..];
         }
-        if let (Poll::Pending, left @ MIN_MARK_BYTES..) = (&outcome, framing.payload_left()) {
-            self.set_mark(left)?;
+        // The mark matters only to a sleeper. Lowering it wakes one whose bytes have come already.
+        let mark = self.wanted_mark();
+        if outcome.is_pending() && mark != self.mark && *IS_SAFE {
+            self.set_mark(mark)?;
         }
         outcome
-    }
-}
-
-impl AsyncWrite for LowWater {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write(cx, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write_vectored(cx, slices)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(cx)
-    }
-
-    /// A connection that lingers after this must see every byte, to know that its peer still sends.
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.framing.take().is_some() && self.is_raised {
-            self.set_mark(1)?;
-        }
-        Pin::new(&mut self.socket).poll_shutdown(cx)
     }
 }
 
@@ -118,7 +106,7 @@ mod tests {
     use futures_util::FutureExt;
     use tokio::{
         io::{AsyncReadExt, AsyncWriteExt},
-        net::{TcpListener, TcpSocket},
+        net::{TcpListener, TcpSocket, TcpStream},
         time::timeout,
     };
 
@@ -143,7 +131,9 @@ mod tests {
         let listener: TcpListener = socket.listen(1).unwrap();
         let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         client.set_nodelay(true).unwrap();
-        let mut server = LowWater::new(listener.accept().await.unwrap().0);
+        let (reader, writer) = listener.accept().await.unwrap().0.into_split();
+        writer.forget();
+        let mut server = LowWater::new(reader, Rc::default());
         client.write_all(&[b'P'; 24]).await.unwrap();
         server.read_exact(&mut [0; 24]).await.unwrap();
         Some((client, server))
@@ -165,7 +155,7 @@ mod tests {
                 let frame = frame(length);
                 let (start, rest) = frame.split_at(rng.usize(9..=frame.len().min(109)));
                 begin(&mut client, &mut server, start).await;
-                assert_eq!(server.is_raised, length > MIN_MARK_BYTES);
+                assert_eq!(server.mark > 1, length > MIN_MARK_BYTES);
                 let write = async {
                     for piece in rest.chunks(rng.usize(1000..100_000)) {
                         client.write_all(piece).await.unwrap();
@@ -181,14 +171,28 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn bytes_below_the_mark_are_read_once_either_end_has_shut_down() {
+    async fn bytes_below_the_mark_are_read_once_either_end_is_leaving() {
         for is_client in [true, false] {
             let Some((mut client, mut server)) = pair(None).await else { return };
             begin(&mut client, &mut server, &frame(200_000)[..20]).await;
-            assert!(server.is_raised);
+            assert!(server.mark > 1);
             client.write_u8(7).await.unwrap();
-            if is_client { client.shutdown().await } else { server.shutdown().await }.unwrap();
+            match is_client {
+                true => client.shutdown().await.unwrap(),
+                false => server.traffic.sleep.set(Sleep::Lightly),
+            }
             assert_eq!(timeout(PATIENCE, server.read_u8()).await.unwrap().unwrap(), 7);
         }
+    }
+
+    #[tokio::test]
+    async fn a_pong_is_slept_through_until_the_least_frame_joins_it() {
+        let Some((mut client, mut server)) = pair(None).await else { return };
+        server.traffic.sleep.set(Sleep::ThroughPong);
+        assert!(server.read_u8().now_or_never().is_none());
+        client.write_all(&frame(8)).await.unwrap();
+        assert!(timeout(Duration::from_millis(20), server.read_u8()).await.is_err());
+        client.write_all(&frame(0)).await.unwrap();
+        timeout(PATIENCE, server.read_exact(&mut [0; PONG_BYTES + 9])).await.unwrap().unwrap();
     }
 }

@@ -7,10 +7,13 @@ mod coalesce;
 mod connection;
 mod framing;
 mod incoming;
+mod lending;
 mod link;
 mod listener;
 mod low_water;
 mod pace;
+mod pipe;
+mod receipts;
 pub mod tls;
 mod windows;
 
