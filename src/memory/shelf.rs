@@ -67,6 +67,7 @@ struct State {
     /// Whether the socket has had to copy something large since the last output was made.
     has_copied: bool,
     copies: u32,
+    is_retired: bool,
 }
 
 struct Place {
@@ -105,7 +106,11 @@ impl Shelf {
         if bytes < MIN_BYTES {
             return None;
         }
-        let State { places, confirmed, has_copied, copies } = &mut *self.state.lock();
+        let State { places, confirmed, has_copied, copies, is_retired: false } =
+            &mut *self.state.lock()
+        else {
+            return None;
+        };
         let sizes = bytes..=bytes.saturating_mul(MAX_SLACK);
         let suits =
             |place: &Place| place.is_free(*confirmed) && sizes.contains(&place.addresses.len());
@@ -141,6 +146,11 @@ impl Shelf {
         };
         place.lent_until = place.lent_until.max(until);
         true
+    }
+
+    /// For when nothing can be lent after all. It gives no more buffers, so trims empty it.
+    pub fn retire(&self) {
+        self.state.lock().is_retired = true;
     }
 
     pub fn confirm(&self, position: u64) {
@@ -214,6 +224,9 @@ mod tests {
         assert!(shelf.take(BYTES / 8).is_none() && shelf.take(BYTES).is_some());
         let kept = [(); 2].map(|()| (shelf.trim(), shelf.status().has_blocks).1);
         assert_eq!((kept, shelf.status().needs_trims), ([true, false], false));
+        drop(earn(&shelf, BYTES).unwrap());
+        shelf.retire();
+        assert!(earn(&shelf, BYTES).is_none());
     }
 
     #[test]

@@ -20,21 +20,16 @@ use crate::{
 const BYTES: usize = 300_000;
 const LENT: &str = "lent_bytes_total";
 
-fn data(seed: u64) -> Bytes {
-    let mut bytes = vec![0; BYTES];
-    fastrand::Rng::with_seed(seed).fill(&mut bytes);
-    bytes.into()
-}
-
-async fn echo(connection: &Connection, seed: u64) -> RawCall {
-    let input = proto::Tensor {
-        dtype: proto::Dtype::Uint8.into(),
-        shape: vec![BYTES as i64],
-        payload: Some(Payload::Data(data(seed))),
+/// A request so small that no window holds it back, for its seed again and again.
+async fn call(connection: &Connection, seed: u64) -> RawCall {
+    let inputs = [seed, BYTES as u64 / 8].map(|value| proto::Tensor {
+        dtype: proto::Dtype::Int64.into(),
+        shape: vec![1],
+        payload: Some(Payload::Data(Bytes::copy_from_slice(&value.to_le_bytes()))),
         ..Default::default()
-    };
-    let work = Some(Work::Op(proto::Op { kind: Some(Kind::Concat(Default::default())) }));
-    let request = proto::RunRequest { inputs: vec![input], work, ..Default::default() };
+    });
+    let work = Some(Work::Op(proto::Op { kind: Some(Kind::RepeatRows(Default::default())) }));
+    let request = proto::RunRequest { inputs: inputs.into(), work, ..Default::default() };
     connection.send(RUN, &framed(&request), true).await
 }
 
@@ -42,17 +37,19 @@ async fn check(call: RawCall, seed: u64) {
     let (bytes, status) = call.finish().await;
     assert_eq!(status.code(), Code::Ok);
     let reply = proto::RunResponse::decode(&bytes[5..]).unwrap();
-    assert!(reply.outputs[0].payload == Some(Payload::Data(data(seed))), "reply {seed} is wrong");
+    let expected = seed.to_le_bytes().repeat(BYTES / 8).into();
+    assert!(reply.outputs[0].payload == Some(Payload::Data(expected)), "reply {seed} is wrong");
 }
 
-/// Calls until this many replies in a row have been lent, or gives up.
-async fn is_lent(server: &Server, connection: &Connection, in_a_row: u64) -> bool {
-    let mut count = 0;
-    for seed in 1000..1200 {
+/// Calls until twenty replies in a row have been lent, or gives up. That is more than a connection
+/// has blocks, so receipts must be freeing them.
+async fn is_lent(server: &Server, connection: &Connection) -> bool {
+    for _ in 0..10 {
         let before = server.metric(LENT);
-        check(echo(connection, seed).await, seed).await;
-        count = if server.metric(LENT) > before { count + 1 } else { 0 };
-        if count == in_a_row {
+        for seed in 1000..1020 {
+            check(call(connection, seed).await, seed).await;
+        }
+        if server.metric(LENT) - before > 19.0 * BYTES as f64 {
             return true;
         }
     }
@@ -82,35 +79,47 @@ async fn relay(server: &Server) -> (String, watch::Sender<bool>) {
     (address.to_string(), switch)
 }
 
-#[tokio::test]
-async fn unread_replies_outlast_later_calls_on_their_connection_and_on_others() {
+/// A connection through a relay that is being lent its replies, or `None` if this system lends none.
+async fn lending() -> Option<(Server, Connection, watch::Sender<bool>)> {
     let mut command = binary();
     command.env("RUST_LOG", "tensorsplice=debug");
-    let mut server = Server::start_with(command, &[]);
+    let mut server = Server::start_with(command, &["--stall-timeout", "10m"]);
     let (address, switch) = relay(&server).await;
-    let (slow, other) = (Connection::wide(&address).await, Connection::wide(&server.address).await);
-    // More in a row than a connection has blocks, so receipts must be freeing them.
-    if !is_lent(&server, &slow, 20).await {
+    let connection = Connection::wide(&address).await;
+    if !is_lent(&server, &connection).await {
         assert!(server.stop().await.contains("replies are copied"), "replies were not lent");
-        return eprintln!("skipped: this system lends no pages");
+        eprintln!("skipped: this system lends no pages");
+        return None;
     }
-    let served = r#"requests_total{op="concat",code="OK"}"#;
-    let (lent, before, mut unread) = (server.metric(LENT), server.metric(served), Vec::new());
-    switch.send_replace(false);
-    for seed in 1..=3 {
-        unread.push((echo(&slow, seed).await, seed));
+    Some((server, connection, switch))
+}
+
+/// Makes calls one after another, each once the last has been served, and reads no reply.
+async fn leave_unread(server: &Server, connection: &Connection, count: u64) -> Vec<RawCall> {
+    let served = r#"requests_total{op="repeat_rows",code="OK"}"#;
+    let (before, mut unread) = (server.metric(served), Vec::new());
+    for seed in 1..=count {
+        unread.push(call(connection, seed).await);
         server.reaches(served, |count| count == before + seed as f64).await;
     }
+    unread
+}
+
+#[tokio::test]
+async fn unread_replies_outlast_later_calls_on_their_connection_and_on_others() {
+    let Some((mut server, slow, switch)) = lending().await else { return };
+    let lent = server.metric(LENT);
+    switch.send_replace(false);
+    let unread = leave_unread(&server, &slow, 3).await;
     server.reaches(LENT, |bytes| bytes > lent).await;
-    assert!(is_lent(&server, &other, 3).await);
+    assert!(is_lent(&server, &Connection::wide(&server.address).await).await);
     // Long enough for unused blocks to be freed.
     tokio::time::sleep(Duration::from_millis(1200)).await;
     switch.send_replace(true);
-    for (call, seed) in unread {
+    for (call, seed) in unread.into_iter().zip(1..) {
         check(call, seed).await;
     }
-    assert!(is_lent(&server, &slow, 3).await);
-    // An unanswered PING holds up neither the least call nor a drain.
+    assert!(is_lent(&server, &slow).await);
     slow.assert_serving().await;
     server.stop().await;
 }
@@ -118,5 +127,19 @@ async fn unread_replies_outlast_later_calls_on_their_connection_and_on_others() 
 #[tokio::test]
 async fn the_flag_has_every_reply_copied() {
     let server = Server::start(&["--copy-replies"]);
-    assert!(!is_lent(&server, &Connection::wide(&server.address).await, 1).await);
+    is_lent(&server, &Connection::wide(&server.address).await).await;
+    assert_eq!(server.metric(LENT), 0.0);
+}
+
+#[tokio::test]
+async fn requests_are_still_served_while_unread_replies_fill_the_socket() {
+    let Some((server, slow, switch)) = lending().await else { return };
+    // Far more than the system buffers. The server must read on, with its PING unanswered.
+    switch.send_replace(false);
+    let unread = leave_unread(&server, &slow, 60).await;
+    switch.send_replace(true);
+    for (call, seed) in unread.into_iter().zip(1..) {
+        check(call, seed).await;
+    }
+    server.all_memory_returns().await;
 }

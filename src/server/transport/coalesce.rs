@@ -12,9 +12,10 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use bytes::Buf;
+use bytes::{Buf, BufMut, BytesMut};
 use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_util::io::poll_read_buf;
 
 use super::link::{LARGE_PIECE_BYTES, Queued, Traffic};
 
@@ -28,6 +29,18 @@ struct State<S> {
     /// The large piece, and how many of the gathered bytes go before it.
     held: Option<(Queued, usize)>,
     traffic: Rc<Traffic>,
+    is_blocked: bool,
+    /// What [`Coalesced::read_ahead`] has read, and h2 has not.
+    ahead: BytesMut,
+}
+
+/// What h2 has written and the socket has not seen.
+#[derive(Clone, Copy)]
+pub(super) struct Backlog {
+    pub bytes: usize,
+    pub has_large_piece: bool,
+    /// Whether h2 has more that was not taken. It then reads nothing while it owes a control frame.
+    pub is_blocked: bool,
 }
 
 impl<S: AsyncWrite + Unpin> Coalesced<S> {
@@ -38,15 +51,21 @@ impl<S: AsyncWrite + Unpin> Coalesced<S> {
 
     /// A pair that can hold the large pieces that are queued on `traffic`.
     pub(super) fn for_replies(socket: S, traffic: Rc<Traffic>) -> (Self, Self) {
-        let state =
-            Rc::new(RefCell::new(State { socket, gathered: Vec::new(), held: None, traffic }));
+        let state = Rc::new(RefCell::new(State {
+            socket,
+            gathered: Vec::new(),
+            held: None,
+            traffic,
+            is_blocked: false,
+            ahead: BytesMut::new(),
+        }));
         (Self(Rc::clone(&state)), Self(state))
     }
 
-    /// The bytes that it has taken and the socket has not, and whether a large piece is among them.
-    pub(super) fn waiting(&self) -> (usize, bool) {
-        let State { gathered, held, .. } = &*self.0.borrow();
-        (gathered.len() + held.as_ref().map_or(0, |(held, _)| held.remaining()), held.is_some())
+    pub(super) fn backlog(&self) -> Backlog {
+        let State { gathered, held, is_blocked, .. } = &*self.0.borrow();
+        let bytes = gathered.len() + held.as_ref().map_or(0, |(held, _)| held.remaining());
+        Backlog { bytes, has_large_piece: held.is_some(), is_blocked: *is_blocked }
     }
 
     pub fn poll_send(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -59,6 +78,24 @@ impl<S: AsyncWrite + Unpin> Coalesced<S> {
 }
 
 impl<S: AsyncWrite + Unpin> State<S> {
+    fn poll_take(
+        &mut self,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let length: usize = slices.iter().map(|slice| slice.len()).sum();
+        if length > MAX_GATHERED_BYTES && self.hold(slices, length).is_some() {
+            return Poll::Ready(Ok(length));
+        }
+        while self.gathered.len() + length > MAX_GATHERED_BYTES {
+            if let written @ 1.. = ready!(self.poll_write_through(cx, slices))? {
+                return Poll::Ready(Ok(written));
+            }
+        }
+        slices.iter().for_each(|slice| self.gathered.extend_from_slice(slice));
+        Poll::Ready(Ok(length))
+    }
+
     /// Writes what has gathered and then `more`, and returns how much of `more` went.
     fn poll_write_through(
         &mut self,
@@ -98,13 +135,33 @@ impl<S: AsyncWrite + Unpin> State<S> {
     }
 }
 
+impl<S: AsyncRead + Unpin> Coalesced<S> {
+    /// Reads on h2's behalf, until so many bytes wait for it.
+    pub(super) fn read_ahead(&self, cx: &mut Context<'_>, most_bytes: usize) -> io::Result<()> {
+        let State { socket, ahead, .. } = &mut *self.0.borrow_mut();
+        let room = most_bytes.saturating_sub(ahead.len());
+        if let Poll::Ready(1..) = poll_read_buf(Pin::new(socket), cx, &mut ahead.limit(room))? {
+            cx.waker().wake_by_ref();
+        }
+        Ok(())
+    }
+}
+
 impl<S: AsyncRead + Unpin> AsyncRead for Coalesced<S> {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0.borrow_mut().socket).poll_read(cx, buffer)
+        let State { socket, ahead, .. } = &mut *self.0.borrow_mut();
+        if ahead.is_empty() {
+            return Pin::new(socket).poll_read(cx, buffer);
+        }
+        buffer.put_slice(&ahead.split_to(buffer.remaining().min(ahead.len())));
+        if ahead.is_empty() {
+            *ahead = BytesMut::new();
+        }
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -123,17 +180,9 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Coalesced<S> {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let state = &mut *self.0.borrow_mut();
-        let length: usize = slices.iter().map(|slice| slice.len()).sum();
-        if length > MAX_GATHERED_BYTES && state.hold(slices, length).is_some() {
-            return Poll::Ready(Ok(length));
-        }
-        while state.gathered.len() + length > MAX_GATHERED_BYTES {
-            if let written @ 1.. = ready!(state.poll_write_through(cx, slices))? {
-                return Poll::Ready(Ok(written));
-            }
-        }
-        slices.iter().for_each(|slice| state.gathered.extend_from_slice(slice));
-        Poll::Ready(Ok(length))
+        let outcome = state.poll_take(cx, slices);
+        state.is_blocked = outcome.is_pending();
+        outcome
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -155,6 +204,7 @@ mod tests {
     use std::{cell::Cell, future::poll_fn};
 
     use bytes::Bytes;
+    use futures_util::FutureExt;
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
     use super::*;
@@ -192,5 +242,24 @@ mod tests {
             [0, queued_bytes]
         );
         assert!(sent.is_unique());
+    }
+
+    #[tokio::test]
+    async fn reading_ahead_frees_the_peer_within_its_bound_and_keeps_the_order() {
+        let sent: Vec<u8> = (0..=255).cycle().take(50_000).collect();
+        let (near, mut far) = tokio::io::duplex(1000);
+        let (mut socket, helper) = Coalesced::pair(near);
+        let help = || {
+            poll_fn(|cx| helper.read_ahead(cx, 30_000).map_or(Poll::Ready(()), |()| Poll::Pending))
+        };
+        tokio::select! {
+            written = far.write_all(&sent[..31_000]) => written.unwrap(),
+            () = help() => panic!("reading ahead failed"),
+        }
+        (0..10).for_each(|_| assert!(help().now_or_never().is_none()));
+        assert_eq!(helper.0.borrow().ahead.len(), 30_000);
+        let mut received = vec![0; sent.len()];
+        tokio::try_join!(far.write_all(&sent[31_000..]), socket.read_exact(&mut received)).unwrap();
+        assert!(received == sent);
     }
 }

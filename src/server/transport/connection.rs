@@ -127,8 +127,9 @@ pub async fn serve_connection(
         driver.poll(cx)
     })
     .await?;
-    let Driver { mut wire, link, told_to_go, .. } = { driver };
-    if told_to_go && link.traffic.written_bytes.get() > 0 {
+    let Driver { mut wire, link, told_to_go, receipts, .. } = { driver };
+    if (told_to_go || receipts.is_waiting()) && link.traffic.written_bytes.get() > 0 {
+        link.traffic.sleep.set(low_water::Sleep::Lightly);
         // Running out of time here loses nothing more than closing at once would.
         let _ = time::timeout(link.settings.stall_timeout, linger(&mut wire, unsent)).await;
     }
@@ -222,7 +223,7 @@ impl<S: CallService> Driver<S> {
             if self.poll_calls(cx).map_err(io::Error::other)?.is_ready() {
                 return Poll::Ready(Ok(()));
             }
-            if !self.receipts.ask(cx, self.wire.waiting()) {
+            if !self.receipts.ask(cx, self.wire.backlog()) {
                 break;
             }
         }
@@ -231,8 +232,14 @@ impl<S: CallService> Driver<S> {
         let traffic = &self.link.traffic;
         let all_sent = flushed && traffic.queued_bytes.get() == 0;
         self.choose_sleep(cx);
-        let shelf = self.link.shelf.status();
-        let is_reviewed = self.windows.is_wide() || self.told_to_go || shelf.needs_trims;
+        // A peer may read no more until it has written its answer, and h2 until it has answered that
+        // peer's own PING. If neither can write, both would wait for ever.
+        if self.receipts.is_waiting() && self.wire.backlog().is_blocked {
+            self.wire.read_ahead(cx, self.windows.most_in_flight())?;
+        }
+        let loans = &self.receipts.loans;
+        let piped_bytes = loans.take_sent();
+        let is_reviewed = self.windows.is_wide() || self.told_to_go || loans.needs_trims();
         if is_reviewed && self.review.as_mut().poll(cx).is_ready() {
             self.review.as_mut().reset(Instant::now() + REVIEW);
             self.windows.review(traffic);
@@ -247,7 +254,9 @@ impl<S: CallService> Driver<S> {
             return Poll::Pending;
         }
         let written_bytes = traffic.written_bytes.get();
-        self.pace.moved(written_bytes - std::mem::replace(&mut self.paced_bytes, written_bytes));
+        let new_bytes = written_bytes - std::mem::replace(&mut self.paced_bytes, written_bytes);
+        // Bytes count as written on entering the pipe, but a slow peer shows only in their leaving it.
+        self.pace.moved(new_bytes.max(piped_bytes));
         // However many calls have bytes queued, no more is asked of the peer than for one.
         let owed_bytes = traffic.queued_bytes.get().min(SEND_BUFFER_BYTES as u64);
         ready!(self.pace.poll_stalled(cx, owed_bytes));

@@ -39,6 +39,15 @@ impl Loans {
         self.position.get()
     }
 
+    /// See [`Pipe::take_sent`].
+    pub fn take_sent(&self) -> u64 {
+        self.pipe.borrow_mut().as_mut().map_or(0, Pipe::take_sent)
+    }
+
+    pub fn needs_trims(&self) -> bool {
+        self.pipe.borrow().is_some() || self.shelf.status().needs_trims
+    }
+
     pub fn trim(&self) {
         self.shelf.trim();
         self.pipe.borrow_mut().take_if(|pipe| pipe.is_empty() && !self.shelf.status().has_blocks);
@@ -49,31 +58,32 @@ impl Loans {
 pub struct Lending {
     socket: OwnedWriteHalf,
     loans: Rc<Loans>,
-    /// Until a pipe is refused.
-    may_lend: bool,
     lent_bytes: Counter,
 }
 
 impl Lending {
     pub fn new(socket: OwnedWriteHalf, loans: Rc<Loans>) -> Self {
-        Self { socket, loans, may_lend: true, lent_bytes: metrics::lent_bytes() }
+        Self { socket, loans, lent_bytes: metrics::lent_bytes() }
     }
 
     /// For each slice, whether it is to be lent. `None` if none is.
-    fn choose(&mut self, slices: &[IoSlice<'_>]) -> Option<SmallVec<[bool; 8]>> {
+    fn choose(&self, slices: &[IoSlice<'_>]) -> Option<SmallVec<[bool; 8]>> {
         let mut end = self.loans.position();
         let lend = |slice: &IoSlice<'_>| {
             end += slice.len() as u64;
-            self.may_lend && slice.len() >= LARGE_PIECE_BYTES && self.loans.shelf.lend(slice, end)
+            slice.len() >= LARGE_PIECE_BYTES && self.loans.shelf.lend(slice, end)
         };
         let chosen: SmallVec<_> = slices.iter().map(lend).collect();
         chosen.contains(&true).then_some(())?;
         let pipe = &mut *self.loans.pipe.borrow_mut();
         if pipe.is_none() {
-            let refused =
-                |error: &_| tracing::debug!(%error, "this connection's replies are copied");
-            *pipe = Pipe::open(self.socket.as_ref()).inspect_err(refused).ok();
-            self.may_lend = pipe.is_some();
+            match Pipe::open(self.socket.as_ref()) {
+                Ok(opened) => *pipe = Some(opened),
+                Err(error) => {
+                    tracing::debug!(%error, "this connection's replies are copied");
+                    self.loans.shelf.retire();
+                }
+            }
         }
         Some(chosen)
     }
@@ -209,10 +219,11 @@ mod tests {
         tokio::join!(write, far.read_to_end(&mut received)).1.unwrap();
         assert!(received == expected && left_in_pipe > 0);
         assert_eq!(loans.position(), expected.len() as u64);
+        assert!((1 << 20..loans.position()).contains(&loans.take_sent()));
 
         drop(lent);
         loans.shelf.confirm(loans.position());
-        let is_open = [(); 2].map(|()| (loans.trim(), loans.pipe.borrow().is_some()).1);
+        let is_open = [(); 2].map(|()| (loans.trim(), loans.needs_trims()).1);
         assert_eq!(is_open, [true, false]);
     }
 }

@@ -14,6 +14,7 @@ pub struct Pipe {
     reader: OwnedFd,
     writer: OwnedFd,
     bytes: usize,
+    sent_bytes: u64,
 }
 
 impl Pipe {
@@ -23,8 +24,13 @@ impl Pipe {
         pipe::splice(&reader, None, socket, None, 0, SpliceFlags::NONBLOCK)?;
         // If this is refused, the usual size works too.
         let _ = pipe::fcntl_setpipe_size(&writer, BYTES);
-        let mut pipe = Self { reader, writer, bytes: 0 };
+        let mut pipe = Self { reader, writer, bytes: 0, sent_bytes: 0 };
         pipe.lend(&[]).map(|_| pipe)
+    }
+
+    /// The bytes that have gone on to the socket since the last call.
+    pub fn take_sent(&mut self) -> u64 {
+        std::mem::take(&mut self.sent_bytes)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -57,7 +63,9 @@ impl Pipe {
         let splice = || Ok(pipe::splice(&self.reader, None, socket, None, self.bytes, flags)?);
         match socket.try_io(Interest::WRITABLE, splice) {
             Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
-            Ok(sent) => self.bytes -= sent,
+            Ok(sent) => {
+                (self.bytes, self.sent_bytes) = (self.bytes - sent, self.sent_bytes + sent as u64)
+            }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(error) => return Err(error),
         }

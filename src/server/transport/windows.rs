@@ -80,6 +80,11 @@ impl Windows {
         }
     }
 
+    /// About the most that a peer can have on its way, with the frames that no window counts.
+    pub fn most_in_flight(&self) -> usize {
+        (self.connection_bytes + NARROW_BYTES) as usize
+    }
+
     pub fn is_wide(&self) -> bool {
         self.share_bytes > 0
     }
