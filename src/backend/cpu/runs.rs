@@ -151,6 +151,7 @@ fn ask_for<const LOCALITY: i32>(start: *const u8, bytes: usize, aligned: bool) {
 }
 
 /// Asks for a line every 64 bytes, for stretches that follow one another and are about to be used.
+#[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub fn ask_for_lines(start: *const u8, bytes: usize) {
     ask_for::<NEAR>(start, bytes, true);

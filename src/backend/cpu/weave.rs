@@ -3,7 +3,7 @@
 
 use std::{ops::Range, ptr};
 
-use super::runs::{self, Mode, Strided, ask_for_lines};
+use super::runs::{self, Mode, Strided};
 use crate::plan::{Direction, Fill};
 
 pub const LINE_BYTES: usize = 64;
@@ -97,19 +97,16 @@ impl<L: Lanes> Grid<L> {
     pub fn prefetch_wide(&self, lanes: Range<usize>, row: usize, tile_rows: usize) {
         let share = tile_rows * self.width;
         if self.is_packed() {
-            ask_for_lines(
-                self.in_wide(0, row).wrapping_add(lanes.start * share),
-                lanes.len() * share,
-            );
+            ask_for(self.in_wide(0, row).wrapping_add(lanes.start * share), lanes.len() * share);
         } else if self.wide_stride <= LINE_BYTES && lanes.start == 0 {
             // Part of a block of channels still touches every line.
-            ask_for_lines(self.in_wide(0, row), tile_rows * self.wide_stride);
+            ask_for(self.in_wide(0, row), tile_rows * self.wide_stride);
         }
     }
 
     #[inline(always)]
     pub fn prefetch_lanes(&self, lanes: Range<usize>, row: usize, tile_rows: usize) {
-        lanes.for_each(|lane| ask_for_lines(self.in_lane(lane, row), tile_rows * self.width));
+        lanes.for_each(|lane| ask_for(self.in_lane(lane, row), tile_rows * self.width));
     }
 
     pub fn tile_rows(&self) -> usize {
@@ -123,6 +120,12 @@ impl<L: Lanes> Grid<L> {
     pub fn rows_ahead(&self, tile_rows: usize) -> usize {
         (LOOKAHEAD_BYTES / (tile_rows * self.lane_count * self.width)).max(1) * tile_rows
     }
+}
+
+/// Unlike the loop in `runs`, this one may be unrolled, which is worth up to a tenth here.
+#[inline(always)]
+fn ask_for(start: *mut u8, bytes: usize) {
+    (0..bytes).step_by(LINE_BYTES).for_each(|at| runs::prefetch(start.wrapping_add(at)));
 }
 
 /// Moves every run of the grid, all of which must be valid on both sides.
