@@ -44,7 +44,8 @@ impl Pool {
         if bytes < MIN_POOLED_BYTES {
             return Ok(Buffer::small(bytes));
         }
-        let class = size_class(bytes);
+        // Eight size classes to each doubling waste an eighth at most.
+        let class = bytes.next_multiple_of(1 << (bytes.ilog2() - 3));
         let block = match self.lend(class) {
             Some(block) => block,
             None => map(class).map_err(|cause| {
@@ -105,11 +106,6 @@ impl State {
     fn evict_while(&mut self, too_many: impl Fn(&Self) -> bool) -> Vec<MmapMut> {
         std::iter::from_fn(|| too_many(self).then(|| self.remove(0))?).collect()
     }
-}
-
-/// Eight size classes to each doubling waste an eighth at most.
-pub(super) fn size_class(bytes: usize) -> usize {
-    bytes.next_multiple_of(1 << (bytes.ilog2() - 3))
 }
 
 /// Fresh zeroed pages, which go back to the system when dropped.

@@ -10,20 +10,19 @@ use memmap2::MmapMut;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::{
-    Buffer,
-    pool::{map, size_class},
-};
+use super::{Buffer, map};
 
 /// A smaller output is copied for less than the pipe and the PING cost.
 const MIN_BYTES: usize = 256 << 10;
+/// Blocks are whole huge pages, for which the system keeps one count of references rather than 512.
+const PAGE_BYTES: usize = 2 << 20;
 const MAX_BYTES: u64 = 128 << 20;
 /// On all shelves together. This also bounds the connections that have a pipe.
 const MAX_BLOCKS: usize = 32;
 const MAX_BLOCKS_EACH: usize = 8;
 /// A new block costs several copies in page faults, so it takes this many between two trims.
 const COPIES_FOR_A_BLOCK: u32 = 8;
-/// A block serves outputs down to this fraction of its size.
+/// A block serves outputs that need down to this fraction of its pages.
 const MAX_SLACK: usize = 4;
 
 /// The room that all shelves share, outside the budget.
@@ -111,7 +110,8 @@ impl Shelf {
         else {
             return None;
         };
-        let sizes = bytes..=bytes.saturating_mul(MAX_SLACK);
+        let needed = bytes.checked_next_multiple_of(PAGE_BYTES)?;
+        let sizes = needed..=needed.saturating_mul(MAX_SLACK);
         let suits =
             |place: &Place| place.is_free(*confirmed) && sizes.contains(&place.addresses.len());
         let has_copied = std::mem::take(has_copied);
@@ -119,7 +119,7 @@ impl Shelf {
             *copies += u32::from(has_copied);
             if *copies >= COPIES_FOR_A_BLOCK && places.len() < MAX_BLOCKS_EACH {
                 *copies = 0;
-                places.extend(self.shelves.place(size_class(bytes)));
+                places.extend(self.shelves.place(needed));
             }
         }
         let free = places.iter_mut().filter(|place| suits(place));
@@ -181,7 +181,7 @@ impl Shelf {
 mod tests {
     use super::*;
 
-    const BYTES: usize = 1 << 20;
+    const BYTES: usize = 16 << 20;
 
     /// Has outputs copied until the shelf gives a buffer.
     fn earn(shelf: &Arc<Shelf>, bytes: usize) -> Option<Buffer> {
