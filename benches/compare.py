@@ -75,7 +75,7 @@ def parse_arguments() -> argparse.Namespace:
         "--rounds",
         type=between(int, 1, 100),
         metavar="N",
-        help="default: 11 for layouts, calls and ranking, and 5 for the others",
+        help="default: 31 for ranking, 11 for layouts and calls, and 5 for the others",
     )
     add(
         "--seconds",

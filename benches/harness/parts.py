@@ -35,5 +35,5 @@ PARTS = {
     ),
     "unique": Plan(("tonic",), 5, services.measure_unique, tables.unique),
     "latency": Plan(("tonic",), 5, services.measure_latency, tables.latency),
-    "ranking": Plan(("numpy", "triton"), 11, services.measure_ranking, tables.ranking),
+    "ranking": Plan(("numpy", "triton"), 31, services.measure_ranking, tables.ranking),
 }
