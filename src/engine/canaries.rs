@@ -178,3 +178,19 @@ fn many_columns_keep_within_their_buffers() {
         }
     }
 }
+
+#[test]
+fn large_splits_into_narrow_columns_keep_within_their_buffers() {
+    let (mut generator, cpu) = (Generator::new(27), tuned_for(Family::SapphireRapids, u64::MAX));
+    // A third of each is still large enough for its lanes to be asked for.
+    for (dtype, rows, columns) in [
+        (Dtype::Uint8, 40_001, 41),
+        (Dtype::Float16, 6007, 133),
+        (Dtype::Float32, 80_021, 5),
+        (Dtype::Int64, 100_003, 2),
+    ] {
+        let split = Op::Split { axis: 1, pieces: Pieces::Sections(vec![1; columns]), skip: vec![] };
+        let whole = generator.plain(dtype, &[rows, columns as u64]);
+        run_between_canaries(cpu, &request(split, vec![whole]), &mut generator.rng);
+    }
+}

@@ -4,6 +4,7 @@
 use std::{arch::x86_64::*, mem::MaybeUninit, ptr, sync::OnceLock};
 
 use super::{
+    Family,
     runs::{self, Mode},
     streams,
     weave::{Grid, LINE_BYTES, Lanes},
@@ -12,6 +13,8 @@ use crate::plan::Direction;
 
 /// The hardware follows this many lanes by itself, if each turn takes one line of them.
 const FOLLOWED_LANES: usize = 16;
+/// The lanes of a smaller split are likely in the second-level cache, where asking only costs time.
+const LARGE_SPLIT_BYTES: usize = 512 << 10;
 
 /// Moves the grid with vector shuffles, or returns false if its shape does not suit them.
 ///
@@ -60,7 +63,10 @@ unsafe fn by_vectors<const W: usize, const N: usize, L: Lanes>(mode: Mode, grid:
     unsafe {
         // With a constant direction, the compiler leaves no branch in the loops.
         match grid.direction {
-            _ if !L::PREFETCHED || grid.rows < line_rows(W) => by_tiles::<W, N>(grid),
+            Direction::Split if !L::PREFETCHED && waits_for_lanes(mode, &grid) => {
+                by_tiles::<W, N>(towards(Direction::Split), true)
+            }
+            _ if !L::PREFETCHED || grid.rows < line_rows(W) => by_tiles::<W, N>(grid, false),
             _ if mode.streaming && streams::transpose::<W, N>(mode.isa, grid) => {}
             Direction::Join => by_lines::<W, N>(towards(Direction::Join)),
             Direction::Split => by_lines::<W, N>(towards(Direction::Split)),
@@ -68,10 +74,18 @@ unsafe fn by_vectors<const W: usize, const N: usize, L: Lanes>(mode: Mode, grid:
     }
 }
 
+/// Whether a split's stores would wait for lines that the hardware has not fetched by itself.
+#[inline(always)]
+fn waits_for_lanes(mode: Mode, grid: &Grid<impl Lanes>) -> bool {
+    mode.isa.family == Family::SapphireRapids && grid.rows * grid.wide_stride >= LARGE_SPLIT_BYTES
+}
+
 /// Visits each lane for long, in tiles that stay in cache. Needs 32 bytes of each at least.
 #[inline(always)]
-unsafe fn by_tiles<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
+unsafe fn by_tiles<const W: usize, const N: usize>(grid: Grid<impl Lanes>, asks_for_lanes: bool) {
+    const MOST_AHEAD_BYTES: usize = 1 << 10;
     let tile_rows = grid.tile_rows();
+    let ahead_bytes = MOST_AHEAD_BYTES.min(tile_rows * W);
     for first_row in (0..grid.rows).step_by(tile_rows) {
         let end_row = grid.rows.min(first_row + tile_rows);
         for lane in blocks(0, grid.lane_count, N) {
@@ -85,6 +99,9 @@ unsafe fn by_tiles<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
             }
             for row in blocks(first_row, end_row, (32 / W).max(1)) {
                 let in_lane = |at: usize| lanes[at].wrapping_add(row * W);
+                if asks_for_lanes {
+                    (0..N).for_each(|at| runs::prefetch(in_lane(at).wrapping_add(ahead_bytes)));
+                }
                 // SAFETY: these lanes and rows are within the grid.
                 unsafe { block::<W, N>(&grid, in_lane, grid.in_wide(lane, row)) };
             }
