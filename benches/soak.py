@@ -27,6 +27,8 @@ import tensorsplice as ts
 MIB = 1 << 20
 SERVICE = "/tensorsplice.v1.TensorService"
 MAX_TURNS = 10_000_000
+# Longer than any idle buffer is kept, so that what remains would show a leak.
+REST_SECONDS = 15
 Rng = np.random.Generator
 
 
@@ -172,11 +174,14 @@ def soak(binary: str, seconds: float) -> None:
             time.sleep(seconds / 600)
         first, second, bad, dropped = (each.result() for each in running)
         server.await_no_reservation()
+        time.sleep(REST_SECONDS)
+        rested = server.mib("VmRSS")
     print(
         f"{first + second} exact results, {2 * bad} bad requests, {2 * dropped} dropped connections"
     )
     fifths = [f"{np.median(part):.0f}" for part in np.array_split(resident, 5)]
     print(f"resident MiB, median of each fifth: {', '.join(fifths)}; most {max(resident):.0f}")
+    print(f"resident MiB after {REST_SECONDS} s of rest: {rested:.0f}")
 
 
 def main() -> None:
