@@ -36,7 +36,16 @@ class Server:
     process: Process
     address: str
     # Loads the server for so many seconds, checks the replies, and reports.
-    load: Callable[[float], Json]
+    run_client: Callable[[float], Json]
+
+    def load(self, seconds: float) -> Json:
+        """A client's failure comes with the server's log, which often has the cause."""
+        try:
+            return self.run_client(seconds)
+        except BenchError as error:
+            status = self.process.child.poll()
+            state = "is still running" if status is None else f"ended with status {status}"
+            raise BenchError(f"{error}\n{self.process.failure(state)}") from None
 
 
 def free_port() -> int:
