@@ -3,6 +3,7 @@
 import math
 import sys
 from collections import deque
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -14,6 +15,9 @@ from ._schema import DTYPE
 Array: TypeAlias = NDArray[Any]
 Dtype: TypeAlias = np.dtype[Any]
 
+_LISTS = (list, tuple, deque)
+# From here on, float64 has gaps between integers.
+_MAX_EXACT = np.float64(2**53)
 _NOT_IN_NUMPY = {
     name: np.dtype(getattr(ml_dtypes, name))
     for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -46,9 +50,51 @@ def as_array(value: object) -> Array:
     elif isinstance(value, getattr(paddle, "Tensor", ())):
         array = _from_paddle(value)
     else:
+        _refuse_masks(value)
         array = np.asarray(value)
+        if not isinstance(value, np.ndarray | np.generic) and array.dtype.kind in "fcO":
+            array = _with_exact_integers(value, array)
     dtype_number(array.dtype)
     return array
+
+
+def _refuse_masks(value: object) -> None:
+    """NumPy would drop the mask, and send whatever lies under it."""
+    # A caller who holds a masked array has imported its module.
+    masked = sys.modules.get("numpy.ma")
+    if masked is None:
+        return
+    if isinstance(value, _LISTS):
+        if any(issubclass(kind, (masked.MaskedArray, *_LISTS)) for kind in set(map(type, value))):
+            for item in value:
+                _refuse_masks(item)
+    elif isinstance(value, masked.MaskedArray) and masked.is_masked(value):
+        raise ValueError("a tensor has no mask; call .filled(value) on a masked array first")
+
+
+def _with_exact_integers(value: object, guess: Array) -> Array:
+    """NumPy's guess, unless it made floats of integers, as it does of `[7, 2**63 + 5]`."""
+    if guess.dtype.kind != "O" and not _may_have_been_integers(guess.real):
+        return guess
+    items = np.asarray(value, dtype=object).reshape(-1)
+    integers = {at: int(item) for at, item in enumerate(items) if isinstance(item, Integral)}
+    if integers and len(integers) == len(items):
+        least, most = min(integers.values()), max(integers.values())
+        for dtype in (np.int64, np.uint64):
+            if np.iinfo(dtype).min <= least and most <= np.iinfo(dtype).max:
+                return np.array(list(integers.values()), dtype).reshape(guess.shape)
+        raise ValueError(f"no integer dtype holds all of {least} to {most}")
+    if guess.dtype.kind != "O":
+        held = guess.real.reshape(-1)
+        for at, integer in integers.items():
+            if int(held[at]) != integer:
+                raise ValueError(f"{integer} is among floats, and {guess.dtype} would round it")
+    return guess
+
+
+def _may_have_been_integers(floats: Array) -> bool:
+    """Whether all are whole, or any is so large that it may have been rounded."""
+    return bool((floats == np.trunc(floats)).all() or (np.abs(floats) >= _MAX_EXACT).any())
 
 
 def is_empty_list(value: object) -> bool:
