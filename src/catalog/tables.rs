@@ -16,7 +16,7 @@ use crate::{
     backend::cuda::{Gpu, Placement},
     error::{error, quoted},
     formats::{Entry, Format, TensorFile},
-    memory::{self, Budget, Reservation},
+    memory::{Budget, Reservation},
     metrics,
     tensor::{Dtype, Keys, Table, Tensor},
 };
@@ -58,7 +58,8 @@ impl AsRef<[u8]> for Stored {
     }
 }
 
-type Located<'a> = (&'a TensorFile, &'a Entry);
+type Opened = (std::cell::RefCell<TensorFile>, Vec<Entry>);
+type Located<'a> = (&'a Opened, &'a Entry);
 
 impl TableLoader {
     pub fn new(limit_bytes: u64, placed: GpuTables) -> Self {
@@ -135,10 +136,8 @@ impl Loader for TableLoader {
 
     fn load(&mut self, path: &Path) -> Result<Vec<(String, Tensor)>> {
         let files = open(path)?;
-        let all: Vec<Located<'_>> = files
-            .iter()
-            .flat_map(|file| file.entries.iter().map(move |entry| (file, entry)))
-            .collect();
+        let all: Vec<Located<'_>> =
+            files.iter().flat_map(|file| file.1.iter().map(move |entry| (file, entry))).collect();
         let mut pairs = pair_with_keys(&all)?;
         pairs.retain(|((_, rows), keys)| keys.is_some() || !has_stray_keys(path, &rows.name));
         let peak_bytes = |(rows, keys): &(Located<'_>, Option<Located<'_>>)| {
@@ -164,15 +163,16 @@ impl Loader for TableLoader {
 }
 
 /// A file, and the file of its keys if it has one.
-fn open(path: &Path) -> Result<Vec<TensorFile>> {
+fn open(path: &Path) -> Result<Vec<Opened>> {
+    let one = |path: &Path| TensorFile::open(path).map(|(file, all)| (file.into(), all.entries));
     let keys =
         path.with_extension(&KEYS[1..]).with_added_extension(path.extension().unwrap_or_default());
     if Format::of(path) != Some(Format::Npy) || keys.symlink_metadata().is_err() {
-        return Ok(vec![TensorFile::open(path)?]);
+        return Ok(vec![one(path)?]);
     }
     let name = keys.file_name().unwrap_or_default().display();
     ensure!(path.exists(), "it is missing, though {name} has its keys; {WHERE_KEYS_GO}");
-    Ok(vec![TensorFile::open(path)?, TensorFile::open(&keys).with_context(|| name.to_string())?])
+    Ok(vec![one(path)?, one(&keys).with_context(|| name.to_string())?])
 }
 
 /// Whether a file of keys is meant for this table but cannot be paired with it. Served without
@@ -218,14 +218,11 @@ fn pair_with_keys<'a>(all: &[Located<'a>]) -> Result<Vec<(Located<'a>, Option<Lo
 fn read((file, entry): Located<'_>) -> Result<MmapMut> {
     let (bytes, mut done, mut told) = (entry.spec.bytes(), 0, Instant::now());
     info!(tensor = ?entry.name, dtype = %entry.spec.dtype(), shape = %entry.spec.shape(), bytes, "loading");
-    let (mut block, mut scratch) =
-        (memory::map(bytes as usize)?, memory::map(entry.scratch_bytes() as usize)?);
-    file.read(entry, &mut block, &mut scratch, |step| {
+    file.0.borrow_mut().read(entry, |step| {
         done += step;
         if told.elapsed() >= PROGRESS_EVERY {
             told = Instant::now();
             info!(tensor = ?entry.name, percent = done * 100 / bytes, "loading");
         }
-    })?;
-    Ok(block)
+    })
 }

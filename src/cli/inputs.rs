@@ -14,7 +14,6 @@ use super::progress::bar;
 use crate::{
     error::quoted,
     formats::{Entry, Format, TensorFile},
-    memory,
     tensor::{Input, Payload, companions},
 };
 
@@ -115,15 +114,15 @@ fn read(path: &Path, only: Option<String>) -> Result<Vec<Input>> {
         return Ok(vec![Input { name: name.clone(), ..Input::bare(Payload::Table(name)) }]);
     }
     let read_all = || {
-        let file = TensorFile::open(path)?;
-        let wanted = |entry: &&Entry| match (&only, entry.name.rsplit_once("__")) {
-            (None, _) => true,
-            (Some(only), Some((owner, _))) if owner == only => {
-                companions::is_companion(&entry.name)
-            }
-            (Some(only), _) => entry.name == *only,
+        let (mut file, contents) = TensorFile::open(path)?;
+        let wanted = |name: &str| {
+            only.as_deref().is_none_or(|only| name == only || companions::owner(name) == Some(only))
         };
-        let mut entries: Vec<&Entry> = file.entries.iter().filter(wanted).collect();
+        if let Some((name, why)) = contents.left_out.iter().find(|(name, _)| wanted(name)) {
+            bail!("tensor {}: {why}", quoted(name));
+        }
+        let mut entries: Vec<&Entry> =
+            contents.entries.iter().filter(|entry| wanted(&entry.name)).collect();
         ensure!(
             !entries.is_empty(),
             "it has no tensor{}",
@@ -132,13 +131,7 @@ fn read(path: &Path, only: Option<String>) -> Result<Vec<Input>> {
         entries.sort_by_key(|entry| natural_order(&entry.name));
         let reading = bar("reading", entries.iter().map(|entry| entry.spec.bytes()).sum());
         let input = |entry: &Entry| {
-            let mut data = memory::map(entry.spec.bytes() as usize)?;
-            file.read(
-                entry,
-                &mut data,
-                &mut memory::map(entry.scratch_bytes() as usize)?,
-                |bytes| reading.inc(bytes),
-            )?;
+            let data = file.read(entry, |bytes| reading.inc(bytes))?;
             let (name, dtype, shape) =
                 (entry.name.clone(), Some(entry.spec.dtype()), entry.spec.shape().clone());
             Ok(Input { name, dtype, shape, ..Input::bare(Payload::Data(Bytes::from_owner(data))) })

@@ -1,4 +1,4 @@
-//! `tensorsplice concat`, `split` and `run`: one request on inputs::read_inputs, outputs::{check_output, write_outputs}, on a server or in this process.
+//! `tensorsplice concat`, `split` and `run`: one request on files, on a server or in this process.
 
 use std::{
     io::{Write, stdout},
@@ -28,7 +28,7 @@ use crate::{
 
 #[derive(Args)]
 struct Job {
-    /// .npy or .safetensors files. Also FILE:TENSOR for one tensor of a file, table:NAME for a table,
+    /// .npy, .npz or .safetensors files. Also FILE:TENSOR for one tensor of a file, table:NAME for a table,
     /// and NAME= before any of these to name it. A tensor x__offsets or x__lengths is the LoD of x.
     #[arg(value_name = "INPUT")]
     inputs: Vec<PathBuf>,

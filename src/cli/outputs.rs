@@ -21,7 +21,8 @@ const WRITE_BYTES: usize = 16 << 20;
 /// Fails for a path that could not be written, before any work is done.
 pub fn check_output(path: &Path) -> Result<()> {
     let check = || {
-        Format::of(path).context("its name must end in .npy or .safetensors")?;
+        let writable = matches!(Format::of(path), Some(Format::Npy | Format::Safetensors));
+        ensure!(writable, "its name must end in .npy or .safetensors");
         ensure!(!path.is_dir(), "it is a folder");
         temporary_beside(path).map(drop)
     };

@@ -1,15 +1,24 @@
 //! Tensor files. A header is read first, so that the caller decides where the bytes go.
 
 mod npy;
+mod npz;
 mod safetensors;
 
-use std::{fs::File, os::unix::fs::FileExt, path::Path};
+use std::{
+    cmp::Ordering,
+    fs::File,
+    io::{self, Read, Seek, SeekFrom},
+    path::Path,
+};
 
 use anyhow::{Context, Result, bail, ensure};
-
 use bytes::Bytes;
+use memmap2::MmapMut;
 
-use crate::tensor::{Dtype, Layout, Spec, Tensor};
+use crate::{
+    memory,
+    tensor::{Dtype, Layout, Spec, Tensor},
+};
 
 /// How much is read between two reports of progress.
 const STEP_BYTES: usize = 16 << 20;
@@ -17,6 +26,7 @@ const STEP_BYTES: usize = 16 << 20;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Format {
     Npy,
+    Npz,
     Safetensors,
 }
 
@@ -24,6 +34,7 @@ impl Format {
     pub fn of(path: &Path) -> Option<Self> {
         match path.extension()?.to_ascii_lowercase().to_str()? {
             "npy" => Some(Self::Npy),
+            "npz" => Some(Self::Npz),
             "safetensors" => Some(Self::Safetensors),
             _ => None,
         }
@@ -31,62 +42,101 @@ impl Format {
 }
 
 /// One tensor in a file.
+#[derive(Clone)]
 pub struct Entry {
     pub name: String,
     pub spec: Spec,
+    /// Its position in an archive.
+    member: usize,
     offset: u64,
     big_endian: bool,
     column_major: bool,
 }
 
-pub struct TensorFile {
-    file: File,
+/// What a file's header says that it holds.
+#[derive(Default)]
+pub struct Contents {
     pub entries: Vec<Entry>,
+    /// The tensors that cannot be read, as for their dtypes, each with the reason.
+    pub left_out: Vec<(String, String)>,
+    /// Why none of them can be read, if the file is not as long as its header says.
+    pub damage: Option<String>,
+}
+
+pub struct TensorFile(Storage);
+
+enum Storage {
+    Plain(File),
+    Zip(npz::Archive),
 }
 
 impl TensorFile {
     /// Fails unless the file is exactly as long as its header says.
-    pub fn open(path: &Path) -> Result<Self> {
-        let format = Format::of(path).context("its name must end in .npy or .safetensors")?;
-        if !path.metadata()?.is_file() {
-            bail!("it is not a regular file");
-        }
-        let file = File::open(path)?;
-        let length = file.metadata()?.len();
-        let (entries, end) = match format {
-            Format::Npy => npy::read_header(&file, path)?,
-            Format::Safetensors => safetensors::read_header(&file, length)?,
-        };
-        match end.cmp(&length) {
-            std::cmp::Ordering::Equal => Ok(Self { file, entries }),
-            std::cmp::Ordering::Greater => bail!("it is truncated: it has {length} bytes of {end}"),
-            std::cmp::Ordering::Less => {
-                bail!("it has {length} bytes, but its header accounts for {end}")
-            }
+    pub fn open(path: &Path) -> Result<(Self, Contents)> {
+        format_of(path)?;
+        ensure!(path.metadata()?.is_file(), "it is not a regular file");
+        let (file, contents) = Self::inspect(File::open(path)?, path)?;
+        match contents.damage {
+            Some(damage) => bail!(damage),
+            None => Ok((file, contents)),
         }
     }
 
-    /// Reads a tensor as row-major little-endian bytes, reporting each step's size. `scratch` is as
-    /// large as [`Entry::scratch_bytes`] says.
-    pub fn read(
-        &self,
-        entry: &Entry,
-        place: &mut [u8],
-        scratch: &mut [u8],
-        mut progress: impl FnMut(u64),
-    ) -> Result<()> {
-        let raw = if entry.column_major { &mut *scratch } else { &mut *place };
-        for (offset, step) in (entry.offset..).step_by(STEP_BYTES).zip(raw.chunks_mut(STEP_BYTES)) {
-            self.file.read_exact_at(step, offset).context("it was cut short or unreadable")?;
-            if entry.big_endian {
-                step.chunks_exact_mut(word_bytes(entry.spec.dtype())).for_each(<[u8]>::reverse);
+    /// Reads the header of a file that goes by this name.
+    pub fn inspect(file: File, name: &Path) -> Result<(Self, Contents)> {
+        let format = format_of(name)?;
+        let length = file.metadata()?.len();
+        let (mut contents, end) = match format {
+            Format::Npy => {
+                let stem = name.file_stem().unwrap_or_default().to_string_lossy();
+                let entry = npy::read_header(&file, &stem)?;
+                let end = entry.end();
+                (Contents { entries: vec![entry], ..Contents::default() }, end)
             }
-            progress(step.len() as u64);
+            Format::Npz => {
+                let mut archive = npz::Archive::new(file, length)?;
+                let contents = archive.contents()?;
+                return Ok((Self(Storage::Zip(archive)), contents));
+            }
+            Format::Safetensors => safetensors::read_header(&file, length)?,
+        };
+        contents.damage = match end.cmp(&length) {
+            Ordering::Equal => None,
+            Ordering::Greater => Some(format!("it is truncated: it has {length} bytes of {end}")),
+            Ordering::Less => {
+                Some(format!("it has {length} bytes, but its header accounts for {end}"))
+            }
+        };
+        Ok((Self(Storage::Plain(file)), contents))
+    }
+
+    /// Reads a tensor as row-major little-endian bytes, reporting each step's size. That takes
+    /// [`Entry::scratch_bytes`] more for a while.
+    pub fn read(&mut self, entry: &Entry, mut progress: impl FnMut(u64)) -> Result<MmapMut> {
+        let mut raw = memory::map(entry.spec.bytes() as usize)?;
+        let mut fill = |stream: &mut dyn Read| {
+            for step in raw.chunks_mut(STEP_BYTES) {
+                stream.read_exact(step).context("it is cut short, damaged or unreadable")?;
+                if entry.big_endian {
+                    step.chunks_exact_mut(word_bytes(entry.spec.dtype())).for_each(<[u8]>::reverse);
+                }
+                progress(step.len() as u64);
+            }
+            Ok(())
+        };
+        match &mut self.0 {
+            Storage::Plain(file) => {
+                file.seek(SeekFrom::Start(entry.offset))?;
+                fill(file)?;
+            }
+            Storage::Zip(archive) => archive.read(entry, fill)?,
         }
-        if entry.column_major {
-            npy::to_row_major(&entry.spec, scratch, place);
+        if !entry.column_major {
+            return Ok(raw);
         }
-        Ok(())
+        let mut rows = memory::map(raw.len())?;
+        npy::to_row_major(&entry.spec, &raw, &mut rows);
+        Ok(rows)
     }
 }
 
@@ -94,6 +144,26 @@ impl Entry {
     pub fn scratch_bytes(&self) -> u64 {
         if self.column_major { self.spec.bytes() } else { 0 }
     }
+
+    fn end(&self) -> u64 {
+        self.offset + self.spec.bytes()
+    }
+}
+
+impl Contents {
+    fn add(&mut self, name: String, entry: Result<Entry>) {
+        match entry {
+            Ok(entry) => self.entries.push(entry),
+            Err(cause) => self.left_out.push((name, format!("{cause:#}"))),
+        }
+    }
+}
+
+#[allow(dead_code)]
+/// Whether the system failed, rather than the file's bytes being wrong.
+pub fn is_io_failure(cause: &anyhow::Error) -> bool {
+    let mut causes = cause.chain().filter_map(|each| each.downcast_ref::<io::Error>());
+    causes.any(|each| each.raw_os_error().is_some())
 }
 
 /// The pieces of a file that holds these tensors.
@@ -107,6 +177,10 @@ pub fn encode(path: &Path, tensors: &[(String, Tensor)]) -> Result<Vec<Bytes>> {
         (Some(Format::Safetensors), _) => safetensors::encode(tensors),
         _ => bail!("it must be a .safetensors file, or a .npy file of one tensor"),
     }
+}
+
+fn format_of(name: &Path) -> Result<Format> {
+    Format::of(name).context("its name must end in .npy, .npz or .safetensors")
 }
 
 /// A complex number is two words.

@@ -1,6 +1,6 @@
 //! NumPy's `.npy`, versions 1 to 3.
 
-use std::{fs::File, io::Read, path::Path};
+use std::io::Read;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use npyz::{DType, Endianness, NpyHeader, Order};
@@ -14,6 +14,8 @@ use crate::{
 /// NumPy's own limit.
 const MAX_HEADER_BYTES: u64 = 10_000;
 
+const BYTE_ORDERS: [char; 4] = ['<', '>', '=', '|'];
+
 /// NumPy's letter for each dtype that it has.
 const KINDS: [(char, &[Dtype]); 5] = [
     ('b', &[Dtype::Bool]),
@@ -23,8 +25,13 @@ const KINDS: [(char, &[Dtype]); 5] = [
     ('c', &[Dtype::Complex64, Dtype::Complex128]),
 ];
 
-/// The file's one tensor, named by its stem, and the offset at which it ends.
-pub fn read_header(file: &File, path: &Path) -> Result<(Vec<Entry>, u64)> {
+/// A sound array of a kind that is no tensor of ours.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unsupported(String);
+
+/// The file's one tensor.
+pub fn read_header(file: impl Read, name: &str) -> Result<Entry> {
     let mut start = Vec::new();
     file.take(12 + MAX_HEADER_BYTES).read_to_end(&mut start)?;
     let offset = match *start {
@@ -39,46 +46,66 @@ pub fn read_header(file: &File, path: &Path) -> Result<(Vec<Entry>, u64)> {
         }
         [0x80, ..] => bail!("it is a pickle, which is never loaded; save it with numpy.save"),
         [b'P', b'K', ..] => {
-            bail!("it is a zip archive such as .npz; save each array with numpy.save")
+            bail!("it is a zip archive; if numpy.savez wrote it, its name must end in .npz")
         }
         [] | [0x93, ..] => bail!("it is truncated within its header"),
+        _ if start.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()) => {
+            bail!("it is a text file, as numpy.savetxt writes; save the array with numpy.save")
+        }
         _ => bail!("it is not a .npy file"),
     };
     let text =
         start.get(..offset).context("it is truncated within its header, or that is too long")?;
     let text = String::from_utf8_lossy(&text[if start[6] == 1 { 10 } else { 12 }..]);
-    // A plain header has only its own brace and its shape's. This also bounds the parser's recursion.
-    ensure!(
-        text.matches(['(', '[', '{']).count() <= 2,
-        "its dtype is structured, a date or a time, which is unsupported"
-    );
+    if let Some(why) = why_unsupported(&text) {
+        bail!(Unsupported(why));
+    }
+    // A plain header has only its own brace and its shape's. This bounds the parser's recursion.
+    ensure!(text.matches(['(', '[', '{']).count() <= 2, "its header is not valid");
     let text = modernised(&text);
     let prefixed = [b"\x93NUMPY\x03\x00", &(text.len() as u32).to_le_bytes()[..], text.as_bytes()];
     let header = NpyHeader::from_reader(&prefixed.concat()[..])
         .map_err(|_| anyhow!("its header is not valid"))?;
-    ensure!(!header.uses_pickled_array(), "it holds pickled objects, which are never loaded");
-    let DType::Plain(descr) = header.dtype() else {
-        bail!("its dtype is structured, which is unsupported")
-    };
-    let kind = KINDS.iter().find(|kind| descr.type_char().to_str().starts_with(kind.0));
-    let dtype =
-        kind.and_then(|kind| kind.1.iter().find(|dtype| dtype.bytes() == descr.size_field()));
-    let dtype = dtype.with_context(|| {
-        let descr = quoted(&descr.to_string());
-        format!("its dtype {descr} is unsupported; bfloat16 and float8 need .safetensors")
-    })?;
-    let spec = Spec::new(*dtype, Shape::joined(&[header.shape()])?, Layout::RowMajor)?;
-    let end = offset as u64 + spec.bytes();
-    let entry = Entry {
-        name: path.file_stem().unwrap_or_default().to_string_lossy().into_owned(),
+    let DType::Plain(descr) = header.dtype() else { bail!("its header is not valid") };
+    let dtype = dtype_of(&descr.to_string()).context("its header is not valid")?;
+    let spec = Shape::joined(&[header.shape()])
+        .and_then(|shape| Spec::new(dtype, shape, Layout::RowMajor))
+        .map_err(|cause| Unsupported(cause.to_string()))?;
+    Ok(Entry {
+        name: name.to_owned(),
+        member: 0,
         offset: offset as u64,
         big_endian: descr.endianness() == Endianness::Big,
         column_major: header.order() == Order::Fortran
             && spec.shape().len() > 1
             && spec.bytes() > 0,
         spec,
+    })
+}
+
+/// From NumPy's description, such as `<f4`.
+fn dtype_of(descr: &str) -> Option<Dtype> {
+    let (letter, size) = descr.trim_start_matches(BYTE_ORDERS).split_at_checked(1)?;
+    let (_, dtypes) = KINDS.iter().find(|kind| letter.starts_with(kind.0))?;
+    dtypes.iter().copied().find(|dtype| size.parse() == Ok(dtype.bytes()))
+}
+
+/// Looks at the header's dtype before the parser does, which knows only some of NumPy's.
+fn why_unsupported(header: &str) -> Option<String> {
+    let value = header.split_once("descr")?.1.split_once(':')?.1.trim_start();
+    if value.starts_with(['[', '(']) {
+        return Some("its dtype is structured; save each field as an array".to_owned());
+    }
+    let descr = value.split(['\'', '"']).nth(1).filter(|descr| dtype_of(descr).is_none())?;
+    let why = match descr.trim_start_matches(BYTE_ORDERS).as_bytes() {
+        [b'O', ..] => ": it holds pickled objects, which are never loaded",
+        [b'U' | b'S', ..] => ": it holds text, not numbers",
+        [b'M' | b'm', ..] => ": it holds dates or times; save them as int64",
+        b"V1" | b"f1" => ": NumPy saves float8 so, without saying which kind; use .safetensors",
+        b"V2" => ": NumPy saves bfloat16 so, without saying that it is; use .safetensors",
+        _ => "",
     };
-    Ok((vec![entry], end))
+    Some(format!("its dtype {} is unsupported{why}", quoted(descr)))
 }
 
 /// NumPy also reads Python 2's `3L`, and takes a dtype that gives no byte order as little-endian.

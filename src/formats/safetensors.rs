@@ -1,6 +1,6 @@
 //! `.safetensors`.
 
-use std::{fs::File, io::Read};
+use std::{collections::BTreeMap, fs::File, io::Read};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
@@ -9,7 +9,7 @@ use safetensors::{
     tensor::{Metadata, TensorInfo},
 };
 
-use super::Entry;
+use super::{Contents, Entry};
 use crate::{
     error::quoted,
     tensor::{Dtype, Layout, Shape, Spec, Tensor},
@@ -38,9 +38,10 @@ const DTYPES: [(Stored, Dtype); 16] = [
 ];
 
 /// The file's tensors in order of name, and the offset at which the last ends.
-pub fn read_header(mut file: &File, length: u64) -> Result<(Vec<Entry>, u64)> {
+pub fn read_header(mut file: &File, length: u64) -> Result<(Contents, u64)> {
     let mut prefix = [0; 8];
-    file.read_exact(&mut prefix).map_err(|_| anyhow!("it is truncated within its header"))?;
+    ensure!(length >= 8, "it is truncated within its header");
+    file.read_exact(&mut prefix)?;
     let header_bytes = u64::from_le_bytes(prefix);
     ensure!(header_bytes <= MAX_HEADER_BYTES, "it is not a .safetensors file");
     ensure!(8 + header_bytes <= length, "it is truncated within its header");
@@ -49,21 +50,25 @@ pub fn read_header(mut file: &File, length: u64) -> Result<(Vec<Entry>, u64)> {
     let metadata: Metadata = serde_json::from_slice(&header)
         .map_err(|cause| anyhow!("its header is not valid: {}", quoted(&cause.to_string())))?;
     let start = 8 + header_bytes;
-    let mut entries = Vec::new();
-    for (name, info) in metadata.tensors() {
-        let spec = || {
+    let mut contents = Contents::default();
+    for (name, info) in metadata.tensors().into_iter().collect::<BTreeMap<_, _>>() {
+        let entry = || {
             let known = DTYPES.iter().find(|dtype| dtype.0 == info.dtype);
             let dtype =
                 known.with_context(|| format!("its dtype {} is unsupported", info.dtype))?.1;
             let dims: Vec<u64> = info.shape.iter().map(|&dim| dim as u64).collect();
-            anyhow::Ok(Spec::new(dtype, Shape::joined(&[&dims])?, Layout::RowMajor)?)
+            Ok(Entry {
+                name: name.clone(),
+                spec: Spec::new(dtype, Shape::joined(&[&dims])?, Layout::RowMajor)?,
+                member: 0,
+                offset: start.saturating_add(info.data_offsets.0 as u64),
+                big_endian: false,
+                column_major: false,
+            })
         };
-        let spec = spec().with_context(|| format!("tensor {}", quoted(&name)))?;
-        let offset = start.saturating_add(info.data_offsets.0 as u64);
-        entries.push(Entry { name, spec, offset, big_endian: false, column_major: false });
+        contents.add(name.clone(), entry());
     }
-    entries.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok((entries, start.saturating_add(metadata.data_len() as u64)))
+    Ok((contents, start.saturating_add(metadata.data_len() as u64)))
 }
 
 /// The header, then each tensor's bytes.

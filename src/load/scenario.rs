@@ -10,7 +10,6 @@ use crate::{
     client::request_message,
     engine::{Draft, Wanted},
     formats::TensorFile,
-    memory,
     op::Op,
     selftest::generate::{Generator, integers},
     server::proto,
@@ -61,15 +60,13 @@ impl Table {
     pub fn read(&mut self, folder: &Path, name: &str) -> Result<()> {
         let path = folder.join(format!("{name}.npy"));
         let read = || {
-            let file = TensorFile::open(&path)?;
-            let entry = &file.entries[0];
+            let (mut file, contents) = TensorFile::open(&path)?;
+            let entry = &contents.entries[0];
             ensure!(
                 entry.spec.bytes() == self.rows * self.row_bytes as u64,
                 "it is not the server's table"
             );
-            let mut data = memory::map(entry.spec.bytes() as usize)?;
-            file.read(entry, &mut data, &mut memory::map(entry.scratch_bytes() as usize)?, |_| {})?;
-            Ok(Bytes::from_owner(data))
+            Ok(Bytes::from_owner(file.read(entry, |_| {})?))
         };
         self.data = Some(read().with_context(|| path.display().to_string())?);
         Ok(())

@@ -6,6 +6,7 @@ import pickle
 import pty
 import subprocess
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -164,6 +165,14 @@ def test_a_recipe_runs_here_or_on_a_server_that_needs_a_token(tool, tmp_path, rn
     assert "cannot connect" in tool("health", "--server", server.address, succeeds=False)
 
 
+@pytest.mark.parametrize("save_all", [np.savez, np.savez_compressed])
+def test_an_npz_file_gives_its_arrays(tool, rng, save_all):
+    first, second = rng.standard_normal((2, 70, 3)).astype(np.float32)
+    save_all("both", x9=np.asfortranarray(first), x10=second.astype(">f4"))
+    tool("concat", "both.npz", "both.npz:x9", "-o", "out.npy")
+    assert_holds("out.npy", np.concatenate([first, second, first]))
+
+
 def test_a_bad_file_is_named_with_its_cause_and_leaves_the_output_alone(tool, tmp_path):
     np.save("good.npy", np.zeros((2, 2)))
     np.save("objects.npy", np.array([{}, 1], dtype=object))
@@ -175,12 +184,27 @@ def test_a_bad_file_is_named_with_its_cause_and_leaves_the_output_alone(tool, tm
     (tmp_path / "short.npy").write_bytes((tmp_path / "good.npy").read_bytes()[:-1])
     (tmp_path / "short.safetensors").write_bytes(safetensors.numpy.save({"a": np.zeros(2)})[:-1])
     (tmp_path / "empty.npy").touch()
+    np.savetxt("savetxt.npy", np.zeros((2, 2)))
+    for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2"):
+        np.save(name, np.zeros(2, getattr(ml_dtypes, name)))
+    np.savez("words", a=np.zeros((2, 2)), b=np.array(["ab"]))
+    np.savez("flipped", a=np.full((2, 2), 0x11, np.uint8))
+    archive = (tmp_path / "flipped.npz").read_bytes()
+    (tmp_path / "flipped.npz").write_bytes(archive.replace(b"\x11" * 4, b"\x11\x11\x12\x11"))
+    (tmp_path / "short.npz").write_bytes(archive[:-30])
     (tmp_path / "out.npy").write_text("earlier")
     before = sorted(tmp_path.iterdir())
     for name, cause in {
         "objects.npy": "pickled",
         "pickled.npy": "pickle",
-        "text.npy": "unsupported",
+        "text.npy": "unsupported: it holds text",
+        "savetxt.npy": "text file",
+        "bfloat16.npy": "saves bfloat16",
+        "float8_e4m3fn.npy": "saves float8",
+        "float8_e5m2.npy": "saves float8",
+        "words.npz": 'tensor "b": its dtype "<U2" is unsupported',
+        "flipped.npz": "checksum",
+        "short.npz": "truncated",
         "fields.npy": "structured",
         "zipped.npy": "zip archive",
         "short.npy": "truncated",
