@@ -212,8 +212,7 @@ impl Sample {
         let lod = Lod::new((0..declared.lod_levels).rev().map(level).collect::<Result<_>>()?)?;
         let spec =
             Spec::new(declared.dtype, Shape::joined(&[&dims])?, declared.layout)?.with_lod(lod)?;
-        let counts =
-            matches!(spec.dtype(), Dtype::Int32 | Dtype::Int64) && spec.bytes() <= MAX_FILLED_BYTES;
+        let counts = spec.dtype().is_integer() && spec.bytes() <= MAX_FILLED_BYTES;
         let word = self.integers.to_le_bytes().into_iter().take(spec.dtype().bytes() as usize);
         let data = word.cycle().take(if counts { spec.bytes() as usize } else { 0 }).collect();
         Ok(Tensor::new(spec, data))

@@ -191,8 +191,17 @@ impl Engine {
         recipient: impl Recipient,
     ) {
         let Ready { stage, label, device, reply_bytes, sharing, names, earlier } = ready;
-        let pending =
-            Pending { recipient, reservation, reply_bytes, device, sharing, names, earlier };
+        let missing_ids = stage.missing_ids;
+        let pending = Pending {
+            recipient,
+            reservation,
+            reply_bytes,
+            device,
+            sharing,
+            names,
+            earlier,
+            missing_ids,
+        };
         match (device, &self.gpus) {
             (DeviceKind::Cpu, _) => {
                 if let Some((job, cost)) = self.job(&self.cpu, stage, label, shelf, pending) {

@@ -35,6 +35,7 @@ pub struct Stats {
     pub batch_jobs: usize,
     pub queue_time: Duration,
     pub kernel_time: Duration,
+    pub missing_ids: u64,
 }
 
 /// Where a request's outcome goes. It may be delivered on any thread.
@@ -86,6 +87,7 @@ pub(super) struct Pending<R> {
     pub sharing: Option<Box<Sharing>>,
     pub names: Option<Arc<[String]>>,
     pub earlier: Option<Stats>,
+    pub missing_ids: u64,
 }
 
 pub(super) struct Running<R> {
@@ -114,14 +116,28 @@ impl<R: Recipient> Owner for Running<R> {
             Ok(done) => done,
             Err(error) => return self.pending.fail(error),
         };
-        let Pending { recipient, mut reservation, reply_bytes, device, sharing, names, earlier } =
-            self.pending;
+        let Pending {
+            recipient,
+            mut reservation,
+            reply_bytes,
+            device,
+            sharing,
+            names,
+            earlier,
+            missing_ids,
+        } = self.pending;
         if reservation.bytes() > reply_bytes + MIN_RETURNED_BYTES {
             reservation.shrink_to(reply_bytes);
         }
         let memory = reservation.cover(output);
-        let mut stats =
-            Stats { device, cache_hit: self.cache_hit, batch_jobs, queue_time, kernel_time };
+        let mut stats = Stats {
+            device,
+            cache_hit: self.cache_hit,
+            batch_jobs,
+            queue_time,
+            kernel_time,
+            missing_ids,
+        };
         if let Some(earlier) = earlier {
             stats.cache_hit &= earlier.cache_hit;
             stats.queue_time += earlier.queue_time;

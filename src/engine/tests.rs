@@ -350,6 +350,7 @@ fn a_worker_survives_a_panic_and_skips_abandoned_jobs() {
             request(Op::Stack { axis: 0 }, vec![Generator::new(0).plain(Dtype::Int8, &[3])]);
         let (sender, receiver) = tokio::sync::oneshot::channel();
         let pending = Pending {
+            missing_ids: 0,
             recipient: sender,
             reservation: engine.budget.reservation(),
             reply_bytes: 0,

@@ -38,6 +38,7 @@ pub(super) fn bind_to_batch(inputs: &[Tensor], reverse: bool) -> Binding {
         row_index.extend(rows_at(level, &order, step, reverse));
     }
     Binding {
+        missing_ids: 0,
         maps: smallvec![RowMap::index(row_index.clone())],
         computed: [starts, row_index, order].map(integers::to_bytes).into(),
     }

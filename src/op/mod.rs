@@ -28,7 +28,7 @@ pub use key::Key;
 pub use pad_value::PadValue;
 pub use params::{Param, ParamError};
 pub use program::{Evaluation, NamedStep, Place, Program, Progress};
-pub use rows::gather_map;
+pub use rows::bind_gather;
 use smallvec::{SmallVec, smallvec};
 pub use split::{Like, Pieces};
 pub use stage::{Basis, Meter, Pause, Stage};
@@ -86,10 +86,13 @@ pub struct Outline {
     maps: RowMaps,
 }
 
+#[derive(Default)]
 pub struct Binding {
     pub maps: RowMaps,
     /// The values of the last outputs, which are computed rather than moved.
     pub computed: Vec<Bytes>,
+    /// The ids that were not found, and got the fill.
+    pub missing_ids: u64,
 }
 
 impl Outline {
@@ -116,7 +119,7 @@ impl Inferred {
 
 impl From<RowMap> for Binding {
     fn from(map: RowMap) -> Self {
-        Self { maps: smallvec![map], computed: Vec::new() }
+        Self { maps: smallvec![map], ..Self::default() }
     }
 }
 
@@ -198,11 +201,9 @@ impl Op {
                 if outline.new_offsets > 0 {
                     concat::append_lods(inputs, &mut outputs[0])?;
                 }
-                Ok(Binding { maps: std::mem::take(&mut outline.maps), computed: Vec::new() })
+                Ok(Binding { maps: std::mem::take(&mut outline.maps), ..Binding::default() })
             }
-            Self::GatherRows { missing } => {
-                gather_map(&inputs[0], &inputs[1], *missing).map(Binding::from)
-            }
+            Self::GatherRows { missing } => bind_gather(&inputs[0], &inputs[1], *missing),
             Self::ScatterRows { .. } => rows::bind_scatter(inputs, &outputs[0]),
             Self::RepeatRows => rows::bind_repeat(inputs, &mut outputs[0]),
             Self::SequenceToBatch { reverse } => Ok(batch::bind_to_batch(inputs, *reverse)),

@@ -2,29 +2,31 @@
 
 use smallvec::smallvec;
 
-use super::{Binding, Inferred, Missing, integers::Integers, key::Form, validate};
+use super::{Binding, Inferred, Missing, integers, key::Form, validate};
 use crate::{
     error::{Error, Result, ensure, error, quoted},
     plan::{BLANK, RowMap, SpanSource, Spans},
-    tensor::{Level, Lod, Spec, Tensor},
+    tensor::{Level, Lod, Spec, Tensor, product},
 };
 
 pub(super) fn check_gather(inputs: &[Tensor]) -> Result<Inferred> {
     let [table, index] = validate::inputs(inputs, ["table", "index"])?;
     let (_, row) = validate::rows(table)?;
-    let count = Integers::new(index, "index")?.count();
-    let output = validate::row_output(table.spec.dtype(), &[count], row)?
-        .with_lod(index.spec.lod().clone())?;
+    integers::of(index, "index")?;
+    let ids = index.spec.shape();
+    ensure!(!ids.is_empty(), ShapeMismatch, "input 1 (index) must have rank 1 or more, but has 0");
+    let output =
+        validate::row_output(table.spec.dtype(), ids, row)?.with_lod(index.spec.lod().clone())?;
     Ok(Inferred {
-        table_bytes: count.saturating_mul(8),
+        table_bytes: product(ids).saturating_mul(8),
         ..Inferred::new(Form::rows(row)?, smallvec![output])
     })
 }
 
 /// For inputs that have passed a gather's check.
-pub fn gather_map(source: &Tensor, ids: &Tensor, missing: Missing) -> Result<RowMap> {
+pub fn bind_gather(source: &Tensor, ids: &Tensor, missing: Missing) -> Result<Binding> {
     let (rows, table) = (source.spec.shape()[0], source.table.as_deref());
-    let (ids, keys) = (Integers::new(ids, "index")?, table.and_then(|table| table.keys.as_ref()));
+    let (ids, keys) = (integers::of(ids, "index")?, table.and_then(|table| table.keys.as_ref()));
     let mut index = ids.to_rows();
     if let Some(keys) = keys {
         index.iter_mut().for_each(|id| *id = keys.row(*id as i64).unwrap_or(BLANK));
@@ -39,30 +41,19 @@ pub fn gather_map(source: &Tensor, ids: &Tensor, missing: Missing) -> Result<Row
             Some(table) => format!("table {} has no such key", quoted(&table.name)),
             None => format!("input 0's row count is {rows}"),
         };
-        let id = ids.iter().nth(at).unwrap_or_default();
+        let id = ids.exact(at);
         return Err(error!(
             IndexOutOfRange,
             "input 1 (index) has {id} at position {at}, but {why}; set missing to get zeros"
         ));
     }
-    Ok(RowMap::index(index))
-}
-
-fn check_range(index: &[u64], rows: u64) -> Result<()> {
-    match index.iter().position(|&row| row >= rows) {
-        None => Ok(()),
-        Some(at) => Err(error!(
-            IndexOutOfRange,
-            "input 1 (index) has {} at position {at}, but the rows parameter is {rows}",
-            index[at] as i64
-        )),
-    }
+    Ok(Binding { missing_ids: absent as u64, ..RowMap::index(index).into() })
 }
 
 pub(super) fn check_scatter(inputs: &[Tensor], rows: i64) -> Result<Inferred> {
     let [source, index] = validate::inputs(inputs, ["source", "index"])?;
     let (count, row) = validate::rows(source)?;
-    Integers::for_rows(index, "index", count)?;
+    integers::for_rows(index, "index", count)?;
     ensure!(rows >= 0, BadRequest, "rows is {rows}, but may not be negative");
     let rows = rows as u64;
     let output = validate::row_output(source.spec.dtype(), &[rows], row)?;
@@ -81,8 +72,15 @@ fn is_dense(count: u64, rows: u64) -> bool {
 /// A scatter runs as a gather with blanks, so that each output row is written once, in order.
 pub(super) fn bind_scatter(inputs: &[Tensor], output: &Spec) -> Result<Binding> {
     let rows = output.shape()[0];
-    let index = Integers::new(&inputs[1], "index")?.to_rows();
-    check_range(&index, rows)?;
+    let given = integers::of(&inputs[1], "index")?;
+    let index = given.to_rows();
+    if let Some(at) = index.iter().position(|&row| row >= rows) {
+        return Err(error!(
+            IndexOutOfRange,
+            "input 1 (index) has {} at position {at}, but the rows parameter is {rows}",
+            given.exact(at)
+        ));
+    }
     if is_dense(index.len() as u64, rows) {
         let mut sources = vec![BLANK; rows as usize];
         for (at, &row) in (0..).zip(&index) {
@@ -120,11 +118,13 @@ pub(super) fn check_repeat(inputs: &[Tensor]) -> Result<Inferred> {
     let [source, counts] = validate::inputs(inputs, ["source", "counts"])?;
     let (rows, row) = validate::rows(source)?;
     let mut total = 0u64;
-    for (at, count) in Integers::for_rows(counts, "counts", rows)?.iter().enumerate() {
+    let counts = integers::for_rows(counts, "counts", rows)?;
+    for (at, count) in counts.iter().enumerate() {
         ensure!(
             count >= 0,
             BadLod,
-            "input 1 (counts) has {count} at position {at}, but none may be negative"
+            "input 1 (counts) has {} at position {at}, but none may be negative, or 2^63 or more",
+            counts.exact(at)
         );
         total = total.saturating_add(count as u64);
     }
@@ -146,7 +146,7 @@ pub(super) fn bind_by_lengths(
     output: &mut Spec,
     source: impl Fn(u64) -> SpanSource,
 ) -> Result<Binding> {
-    let level = Level::from_lengths(Integers::new(lengths, "lengths")?.iter())?;
+    let level = Level::from_lengths(integers::of(lengths, "lengths")?.iter())?;
     let mut spans = Spans::with_capacity(level.count());
     for (sequence, rows) in (0..).zip(level.sequences()) {
         spans.push(rows.end - rows.start, source(sequence));

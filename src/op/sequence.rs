@@ -3,11 +3,7 @@
 use smallvec::smallvec;
 
 use super::{
-    Binding, Inferred, PadValue, Truncate,
-    integers::{self, Integers},
-    key::Form,
-    rows::bind_by_lengths,
-    validate,
+    Binding, Inferred, PadValue, Truncate, integers, key::Form, rows::bind_by_lengths, validate,
 };
 use crate::{
     error::{Result, ensure, error},
@@ -51,7 +47,7 @@ pub(super) fn bind_concat(inputs: &[Tensor], output: &mut Spec) -> Result<Bindin
         (next_row - first_row) as i64
     }))?;
     output.set_lod(Lod::single(joined))?;
-    Ok(Binding { maps: maps.into_iter().map(Spans::finish).collect(), computed: Vec::new() })
+    Ok(Binding { maps: maps.into_iter().map(Spans::finish).collect(), ..Binding::default() })
 }
 
 pub(super) fn check_pad(
@@ -105,7 +101,7 @@ pub(super) fn bind_pad(inputs: &[Tensor], padded: &Spec, truncate: Truncate) -> 
         kept
     };
     let lengths = level.sequences().map(keep).collect();
-    Binding { maps: smallvec![spans.finish()], computed: vec![integers::to_bytes(lengths)] }
+    Binding { computed: vec![integers::to_bytes(lengths)], ..spans.finish().into() }
 }
 
 pub(super) fn check_unpad(inputs: &[Tensor]) -> Result<Inferred> {
@@ -118,11 +114,13 @@ pub(super) fn check_unpad(inputs: &[Tensor]) -> Result<Inferred> {
         ));
     };
     let mut total = 0u64;
-    for (at, length) in Integers::for_rows(lengths, "lengths", *count)?.iter().enumerate() {
+    let lengths = integers::for_rows(lengths, "lengths", *count)?;
+    for (at, length) in lengths.iter().enumerate() {
         ensure!(
             (0..=*longest as i64).contains(&length),
             BadLod,
-            "input 1 (lengths) has {length} at position {at}, but input 0, of shape {shape}, allows 0 to {longest}"
+            "input 1 (lengths) has {} at position {at}, but input 0, of shape {shape}, allows 0 to {longest}",
+            lengths.exact(at)
         );
         total = total.saturating_add(length as u64);
     }

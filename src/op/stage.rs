@@ -41,6 +41,8 @@ pub struct Stage {
     /// The outputs that were computed rather than moved, by position and in order. The others are
     /// the plan's slots.
     pub computed: Vec<(usize, Bytes)>,
+    /// The ids that the request has so far looked up and not found.
+    pub missing_ids: u64,
 }
 
 impl Stage {
@@ -76,6 +78,7 @@ impl Stage {
             maps: binding.maps,
             outputs,
             computed,
+            missing_ids: binding.missing_ids,
         }
     }
 }

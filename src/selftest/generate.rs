@@ -7,7 +7,7 @@ use crate::{
     engine::{Request, Work},
     limits::MAX_INPUTS,
     op::{Like, Missing, Op, PadValue, Pieces, Truncate},
-    tensor::{Dtype, Layout, Level, Lod, Shape, Spec, Tensor},
+    tensor::{Dtype, Integers, Layout, Level, Lod, Shape, Spec, Tensor},
 };
 
 /// Keeps the reference quick.
@@ -120,8 +120,29 @@ impl Generator {
         Lod::new(levels).expect(VALID)
     }
 
+    /// In any dtype that holds the values.
     fn index(&mut self, values: &[i64]) -> Tensor {
-        integers(self.pick([Dtype::Int32, Dtype::Int64]), values)
+        let exact = |tensor: &Tensor| {
+            Integers::new(tensor.spec.dtype(), &tensor.data)
+                .is_some_and(|held| held.iter().eq(values.iter().copied()))
+        };
+        let dtypes = Dtype::all().filter(|dtype| dtype.is_integer());
+        self.pick(dtypes.map(|dtype| integers(dtype, values)).filter(exact).collect::<Vec<_>>())
+    }
+
+    /// A gather's index, now and then of several dims.
+    pub fn ids(&mut self, values: &[i64]) -> Tensor {
+        let (Tensor { spec, data, .. }, count) = (self.index(values), values.len() as u64);
+        let columns = (1..5).rfind(|&columns| count.is_multiple_of(columns)).unwrap_or(1);
+        let dims = match self.rng.u8(..8) {
+            0 => vec![count, 1],
+            1 | 2 => vec![count / columns, columns],
+            3 => vec![columns, 1, count / columns],
+            _ => vec![count],
+        };
+        let depth = self.rng.usize(..3);
+        let lod = self.lod(dims[0], depth);
+        Tensor { data, ..self.tensor(spec.dtype(), &dims, Layout::RowMajor, lod) }
     }
 
     fn signed(&mut self, axis: usize, rank: usize) -> i64 {
@@ -237,9 +258,7 @@ impl Generator {
         let stray = if missing == Missing::Zero { 2 } else { 0 };
         let values: Vec<i64> =
             (0..self.dim() % 200).map(|_| self.rng.i64(-stray..rows + stray)).collect();
-        let (mut index, depth) = (self.index(&values), self.rng.usize(..3));
-        index.spec.set_lod(self.lod(values.len() as u64, depth)).expect(VALID);
-        request(Op::GatherRows { missing }, vec![table, index])
+        request(Op::GatherRows { missing }, vec![table, self.ids(&values)])
     }
 
     fn scatter(&mut self) -> Request {

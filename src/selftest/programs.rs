@@ -149,7 +149,12 @@ impl Builder<'_> {
             6 | 7 if coin || rows == 0 => {
                 (Op::GatherRows { missing: Missing::Zero }, drawn(self, count, rows + 2))
             }
-            6 | 7 => (Op::GatherRows { missing: Missing::Refuse }, drawn(self, count, rows)),
+            6 => (Op::GatherRows { missing: Missing::Refuse }, drawn(self, count, rows)),
+            7 => {
+                let values: Vec<i64> = (0..count).map(|_| self.below(rows) as i64).collect();
+                let ids = self.generator.ids(&values);
+                (Op::GatherRows { missing: Missing::Refuse }, vec![from, self.input(ids)])
+            }
             8 => {
                 let mut places: Vec<i64> =
                     (0..(rows + count) as i64 * if count == 11 { 13 } else { 1 }).collect();

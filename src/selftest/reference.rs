@@ -70,7 +70,10 @@ pub fn run(op: &Op, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
                     .filter(|&row| row < shape[0])
                     .map(|row| (first, row))
             };
-            vec![by_rows(first, index.len() as u64, inputs[1].spec.lod().clone(), source)?]
+            let rows = by_rows(first, index.len() as u64, Lod::NONE, source)?;
+            let dims = Shape::joined(&[inputs[1].spec.shape(), &shape[1..]])?;
+            let spec = Spec::new(first.spec.dtype(), dims, Layout::RowMajor)?;
+            vec![Tensor::new(spec.with_lod(inputs[1].spec.lod().clone())?, rows.data)]
         }
         Op::ScatterRows { rows } => {
             let mut sources = vec![None; *rows as usize];
@@ -309,10 +312,10 @@ fn level_of(lengths: Vec<i64>) -> Result<Level> {
 
 fn integers(tensor: &Tensor) -> Vec<i64> {
     let size = tensor.spec.dtype().bytes() as usize;
+    let signed = tensor.spec.dtype().name().starts_with("int");
     let value = |bytes: &[u8]| {
-        bytes[..size - 1]
-            .iter()
-            .rfold(i64::from(bytes[size - 1] as i8), |value, &byte| value << 8 | i64::from(byte))
+        let sign = if signed && bytes[size - 1] >= 0x80 { -1 } else { 0 };
+        bytes.iter().rfold(sign, |value, &byte| value << 8 | i64::from(byte))
     };
     tensor.data.chunks(size).map(value).collect()
 }

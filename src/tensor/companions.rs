@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Dtype, Input, Layout, Level, Lod, Payload, Shape, Spec, Tensor};
+use super::{Dtype, Input, Integers, Layout, Level, Lod, Payload, Shape, Spec, Tensor};
 use crate::error::{Result, ensure, error, quoted};
 
 /// The name of the tensor whose level this is, the level's number, and whether it is lengths.
@@ -27,20 +27,20 @@ pub fn is_companion(name: &str) -> bool {
     owner(name).is_some()
 }
 
-/// The values of an int32 or int64 input whose bytes are at hand.
+/// The values of an integer input whose bytes are at hand.
 pub fn integers(input: &Input) -> Result<Vec<i64>> {
     let Payload::Data(data) = &input.payload else {
         return Err(error!(BadRequest, "its values must come in the request itself"));
     };
-    let dtype = input.dtype.filter(|dtype| matches!(dtype, Dtype::Int32 | Dtype::Int64));
-    let dtype = dtype.ok_or_else(|| error!(DtypeMismatch, "it must be int32 or int64"))?;
+    let typed = input.dtype.and_then(|dtype| Some((dtype, Integers::new(dtype, data)?)));
+    let (dtype, values) =
+        typed.ok_or_else(|| error!(DtypeMismatch, "it must have an integer dtype"))?;
     Spec::new(dtype, input.shape.clone(), Layout::RowMajor)?.check_data(data.len() as u64)?;
-    Ok(match dtype {
-        Dtype::Int32 => {
-            data.as_chunks().0.iter().map(|word| i32::from_le_bytes(*word).into()).collect()
-        }
-        _ => data.as_chunks().0.iter().map(|word| i64::from_le_bytes(*word)).collect(),
-    })
+    let exact = |at: usize| {
+        let value = values.exact(at);
+        i64::try_from(value).map_err(|_| error!(BadRequest, "{value} is 2^63 or more"))
+    };
+    (0..values.iter().len()).map(exact).collect()
 }
 
 /// Takes the companions out of some inputs, and returns the LoDs that they make, by their owners' names.

@@ -74,6 +74,10 @@ impl Dtype {
     pub fn bytes(self) -> u64 {
         TABLE[self as usize - 1].2
     }
+
+    pub fn is_integer(self) -> bool {
+        (Self::Int8 as u8..=Self::Uint64 as u8).contains(&(self as u8))
+    }
 }
 
 impl fmt::Display for Dtype {

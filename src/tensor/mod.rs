@@ -3,6 +3,7 @@
 pub mod companions;
 mod dtype;
 mod input;
+mod integers;
 mod layout;
 mod lod;
 mod shape;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 pub use dtype::Dtype;
 pub use input::{Input, NamedRange, Payload};
+pub use integers::Integers;
 pub use layout::Layout;
 pub use lod::{Level, Lod};
 pub use shape::{Shape, product};

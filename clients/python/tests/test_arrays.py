@@ -193,6 +193,46 @@ def test_none_is_no_pad_value(dtype):
         ts.ops.sequence_pad(ts.Ragged(np.ones(1, dtype), lengths=[1]), pad_value=None)
 
 
+@pytest.mark.parametrize(
+    ("values", "dtype", "exact"),
+    [
+        ([7, 2**63 + 5], np.uint64, [7, 2**63 + 5]),
+        ([[7], [2**64 - 1]], np.uint64, [[7], [2**64 - 1]]),
+        ((np.uint64(2**60 + 1), np.int64(-1)), np.int64, [2**60 + 1, -1]),
+        ([np.uint64([2**63 + 5]), np.int32([7])], np.uint64, [[2**63 + 5], [7]]),
+        ([np.uint64(1), np.int8(2)], np.int64, [1, 2]),
+        ([1.0, 2, 2**60], np.float64, [1, 2, 2**60]),
+        ([np.float16(1), np.float16("inf")], np.float16, [1, float("inf")]),
+    ],
+)
+def test_integers_in_a_list_stay_exact(client, values, dtype, exact):
+    result = client.concat([values])
+    assert (result.dtype, result.tolist()) == (dtype, exact)
+
+
+@pytest.mark.parametrize("values", [[-1, 2**63], [2**64], [0.5, 2**53 + 1], [1j, -(2**53) - 1]])
+def test_integers_that_no_dtype_holds_are_refused(values):
+    with pytest.raises(ValueError, match=r"no integer dtype holds|would round it"):
+        ops.concat([values])
+
+
+def test_a_mask_is_never_dropped(client):
+    masked = np.ma.array([1, 2, 3], mask=[False, True, False])
+    for value in (masked, [masked, masked], [[1, np.ma.masked]]):
+        with pytest.raises(ValueError, match="filled"):
+            ops.concat([value])
+    with pytest.raises(ValueError, match="filled"):
+        ts.Ragged([1, 2, 3], lengths=masked)
+    assert client.concat([np.ma.array([1, 2], mask=False)]).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"])
+@pytest.mark.parametrize("shape", [(6,), (6, 1), (2, 3), (1, 3, 2)])
+def test_ids_may_have_any_integer_dtype_and_rank(client, item, dtype, shape):
+    ids = np.array([5, 0, 127, 5, 1, 2], dtype).reshape(shape)
+    same(client.gather_rows(ts.Table("item"), ids), item[ids])
+
+
 def test_the_package_imports_no_framework():
     code = "import sys, tensorsplice; print({'torch', 'paddle'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"set()"

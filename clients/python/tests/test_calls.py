@@ -40,6 +40,13 @@ def test_a_call_overrides_the_clients_device_and_reports_its_stats(connect, serv
     assert seen[2].kernel_ns > 0
 
 
+def test_stats_count_the_ids_that_gave_zeros(client):
+    seen, ids = [], np.array([0, 1, 2])
+    for sent in (ids, ids.byteswap()):
+        client.gather_rows(ts.Table("item"), sent, missing="zero", on_stats=seen.append)
+    assert [stats.missing_ids for stats in seen] == [0, 2]
+
+
 def test_a_misspelt_option_or_choice_is_refused(client):
     with pytest.raises(TypeError, match="'axes'"):
         client.concat([[1]], axes=0)

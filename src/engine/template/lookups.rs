@@ -15,7 +15,7 @@ use crate::{
     },
     error::Result,
     memory::SharedRange,
-    op::{Basis, Missing, Op, Stage, gather_map},
+    op::{Basis, Missing, Op, Stage, bind_gather},
     plan::{Primitive, RowMap},
     tensor::{NamedRange, Spec, Table, Tensor},
 };
@@ -191,12 +191,13 @@ impl Lookups {
         Some(Found { inputs, sharing: Some(Box::new(sharing)) })
     }
 
-    /// Gives the call's plan and its sources. Even a gather whose rows go unused has its ids checked.
+    /// Gives the call's plan, its sources, and how many ids were missing. Even a gather whose rows go
+    /// unused has its ids checked.
     pub fn bind(
         &self,
         mut inputs: Vec<Tensor>,
         sharing: Option<&Sharing>,
-    ) -> Result<(Bound<Tuning>, Inputs)> {
+    ) -> Result<(Bound<Tuning>, Inputs, u64)> {
         // Ids in shared memory could change between two gathers, or have gone with their object.
         for (at, range) in sharing.iter().flat_map(|sharing| &sharing.inputs) {
             if self.gathers.iter().any(|gather| gather.ids == *at) {
@@ -205,18 +206,19 @@ impl Lookups {
             }
         }
         let Stage { maps, bases, outputs, computed, .. } = &self.stage;
-        let mut maps = maps.clone();
+        let (mut maps, mut missing_ids) = (maps.clone(), 0);
         for &Gather { step, source, ids, missing } in &self.gathers {
-            let rows = gather_map(&inputs[source], &inputs[ids], missing)
+            let binding = bind_gather(&inputs[source], &inputs[ids], missing)
                 .map_err(|cause| self.work.blame(step, cause))?;
             let own = maps.iter_mut().zip(bases).filter(|each| *each.1 == Basis::Gather(step));
-            own.for_each(|(map, _)| *map = rows.clone());
+            own.for_each(|(map, _)| *map = binding.maps[0].clone());
+            missing_ids += binding.missing_ids;
         }
         let sources: Inputs = self.sources.iter().map(|&at| inputs[at].data.clone()).collect();
         let regions = sharing.map_or(&[][..], |sharing| &sharing.outputs);
         let primitive = Arc::clone(&self.primitive);
         let bound =
             device::bind(maps, &sources, outputs.clone(), computed.clone(), regions, primitive)?;
-        Ok((bound, sources))
+        Ok((bound, sources, missing_ids))
     }
 }

@@ -161,6 +161,7 @@ impl Engine {
             sharing: None,
             names: template.names.clone(),
             earlier: None,
+            missing_ids: 0,
         };
         let allocate = |bytes| self.output_buffer(shelf, bytes);
         let work = match filling {
@@ -168,7 +169,10 @@ impl Engine {
             Filling::Unbound(lookups, Found { inputs, sharing }) => {
                 pending.sharing = sharing;
                 let bound = lookups.bind(inputs, pending.sharing.as_deref());
-                bound.and_then(|(bound, sources)| bound.work(sources, allocate))
+                bound.and_then(|(bound, sources, missing_ids)| {
+                    pending.missing_ids = missing_ids;
+                    bound.work(sources, allocate)
+                })
             }
         };
         match work {

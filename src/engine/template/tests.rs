@@ -50,8 +50,12 @@ fn filled_templates_give_the_results_and_errors_of_their_requests() {
         gathering_programs += usize::from(gathers && first.work.ops().count() > 1);
         for _ in 0..2 {
             let next = varied(&first, &mut generator.rng);
-            let [filled, expected] = [run_filled(&engine, &template, &next), run(&next)]
-                .map(|outcome| outcome.map(|response| (response.outputs, response.names)));
+            let [filled, expected] =
+                [run_filled(&engine, &template, &next), run(&next)].map(|outcome| {
+                    outcome.map(|response| {
+                        (response.outputs, response.names, response.stats.missing_ids)
+                    })
+                });
             assert!(filled == expected, "{:?}", first.work);
             refusals += usize::from(filled.is_err());
         }

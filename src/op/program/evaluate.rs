@@ -15,15 +15,15 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::{
-    Program,
+    Program, Step,
     fuse::{BAND_BYTES, Fusion},
     view::{Fused, Source, View},
 };
 use crate::{
-    error::{Result, ensure},
+    error::{Result, ensure, error, quoted},
     metrics::OpLabel,
     op::{Binding, Key, Meter, Op, Outline, Pause, Specs, Stage, key::Form},
-    tensor::{Spec, Tensor},
+    tensor::{Spec, Table, Tensor},
 };
 
 /// The structures that describe one value.
@@ -39,6 +39,8 @@ struct Value {
     /// Its data is there only while it is stored.
     tensor: Tensor,
     state: State,
+    /// A table with keys whose rows it has, though it has lost their keys.
+    lost_keys: Option<Arc<Table>>,
 }
 
 enum State {
@@ -56,7 +58,14 @@ impl Value {
         Self {
             state: if tensor.has_data() { state(Arc::new(source)) } else { State::Absent },
             tensor,
+            lost_keys: None,
         }
+    }
+
+    /// The table with keys that it is, or is made of.
+    fn keyed_table(&self) -> Option<&Arc<Table>> {
+        let own = self.tensor.table.as_ref().filter(|table| table.keys.is_some());
+        own.or(self.lost_keys.as_ref())
     }
 
     fn view(&self, lead: usize) -> Cow<'_, View> {
@@ -83,6 +92,7 @@ pub struct Evaluation {
     /// The values that the temporary in flight gives.
     awaited: Vec<usize>,
     temporaries: Vec<(Weak<()>, u64)>,
+    missing_ids: u64,
 }
 
 type Tensors = SmallVec<[Tensor; 4]>;
@@ -93,7 +103,7 @@ impl Evaluation {
         let mut values = Vec::with_capacity(program.needed_until.len().min(64));
         values.extend(inputs.map(|input| Value::new(input, State::Stored, None)));
         let (checked, awaited, temporaries) = Default::default();
-        Self { program, values, checked, fused_steps: 0, awaited, temporaries }
+        Self { program, values, checked, fused_steps: 0, awaited, temporaries, missing_ids: 0 }
     }
 
     /// The number of the step that the last error came from.
@@ -121,6 +131,7 @@ impl Evaluation {
             let blame = |cause| program.blame(at, cause);
             let mut outline = step.op.check(&inputs).map_err(blame)?;
             check_names(&step.op, outline.outputs.len(), step.outputs.len()).map_err(blame)?;
+            let lost_keys = self.lost_keys(step, outline.key.sources()).map_err(blame)?;
             // Later checks need the LoDs that binding builds. Indices decide none, and can wait.
             let indexed = matches!(step.op, Op::GatherRows { .. } | Op::ScatterRows { .. });
             let described = VALUE_BYTES * (inputs.len() + step.outputs.len()) as u64;
@@ -138,9 +149,10 @@ impl Evaluation {
             let moved = outline.outputs.len() - computed.len();
             self.values.extend(outline.outputs.iter().enumerate().map(|(at, spec)| {
                 match at.checked_sub(moved) {
-                    None => {
-                        Value::new(Tensor::new(spec.clone(), Bytes::new()), State::Stored, None)
-                    }
+                    None => Value {
+                        lost_keys: lost_keys.clone(),
+                        ..Value::new(Tensor::new(spec.clone(), Bytes::new()), State::Stored, None)
+                    },
                     Some(at) => Value::new(
                         Tensor::new(spec.clone(), computed[at].clone()),
                         State::Computed,
@@ -151,6 +163,24 @@ impl Evaluation {
             self.checked.push_back((outline, binding));
         }
         Ok(Some(self.program.outputs.iter().map(|&value| &self.values[value].tensor.spec)))
+    }
+
+    /// Only a gather reads a table by its keys. Any other op leaves them behind, and a gather from
+    /// its output would take the caller's keys for row numbers.
+    fn lost_keys(&self, step: &Step, sources: usize) -> Result<Option<Arc<Table>>> {
+        let mut sources = step.inputs[..sources].iter().map(|&value| &self.values[value]);
+        if !matches!(step.op, Op::GatherRows { .. }) {
+            return Ok(sources.find_map(Value::keyed_table).cloned());
+        }
+        match sources.find_map(|source| source.lost_keys.as_ref()) {
+            None => Ok(None),
+            Some(table) => Err(error!(
+                BadRequest,
+                "gather_rows: input 0 is made from table {}, whose keys it does not have; \
+                 gather from that table first, and then join or split the rows",
+                quoted(&table.name)
+            )),
+        }
     }
 
     pub fn advance(&mut self, meter: &mut Meter) -> Result<Progress, Pause> {
@@ -178,7 +208,10 @@ impl Evaluation {
         let (temporary, mut bytes) = (Arc::new(()), 0);
         for (value, tensor) in mem::take(&mut self.awaited).into_iter().zip(outputs) {
             bytes += tensor.spec.bytes();
-            self.values[value] = Value::new(tensor, State::Stored, Some(Arc::clone(&temporary)));
+            self.values[value] = Value {
+                lost_keys: self.values[value].lost_keys.take(),
+                ..Value::new(tensor, State::Stored, Some(Arc::clone(&temporary)))
+            };
             self.release(value);
         }
         meter.restate(0, bytes);
@@ -197,9 +230,10 @@ impl Evaluation {
             Some(binding) => binding,
             None => {
                 meter.charge(outline.binding_bytes())?;
-                binding.insert(
-                    step.op.bind(&inputs, outline).map_err(|cause| program.blame(at, cause))?,
-                )
+                let bound =
+                    step.op.bind(&inputs, outline).map_err(|cause| program.blame(at, cause))?;
+                self.missing_ids += bound.missing_ids;
+                binding.insert(bound)
             }
         };
         let sources = &step.inputs[..outline.key.sources()];
@@ -250,7 +284,10 @@ impl Evaluation {
         else {
             unreachable!("a step is bound before it runs")
         };
-        let stage = Stage::of(key, specs, binding, inputs.into_iter().map(|input| input.data));
+        let stage = Stage {
+            missing_ids: self.missing_ids,
+            ..Stage::of(key, specs, binding, inputs.into_iter().map(|input| input.data))
+        };
         if self.fused_steps == program.steps.len()
             && outputs.clone().eq(program.outputs.iter().copied())
         {
@@ -304,7 +341,7 @@ impl Evaluation {
         let (fused, maps, bases, sources) = Fused::emit(views.iter().map(|view| &**view));
         // The moves are in bytes, so programs and recipes of any dtype share a primitive.
         let key = Key { op: OpLabel::Program, element_bytes: 1, form: Form::Fused(fused) };
-        Ok(Stage { key, maps, bases, sources, outputs, computed })
+        Ok(Stage { key, maps, bases, sources, outputs, computed, missing_ids: self.missing_ids })
     }
 
     fn tensors(&self, values: &[usize]) -> Tensors {

@@ -92,7 +92,7 @@ impl Fusion<'_> {
                 .map(|(rows, spec)| View::join_rows(&[rows], spec, lead))
                 .collect(),
             (None, false) => {
-                // Padding and stacking add a leading dim, and unpadding takes one away.
+                // Padding, stacking and ids of several dims add leading dims, and unpadding takes one away.
                 let lead = lead + outputs[0].shape().len() - self.inputs[0].spec.shape().len();
                 let rows: SmallVec<[Rows<'_>; 2]> = self.rows(views).collect();
                 smallvec![View::join_rows(&rows, &outputs[0], lead)]

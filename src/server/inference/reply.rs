@@ -127,6 +127,10 @@ impl Asked {
     /// Returns the message and its length.
     pub fn answer(&self, response: &Response, streamed: bool) -> Result<(Outbox, usize)> {
         let (mut head, mut contents) = (self.head(streamed), Vec::<Bytes>::new());
+        if let missing @ 1.. = response.stats.missing_ids {
+            let count = ParameterChoice::Int64Param(missing as i64);
+            head.parameters.extend([parameter("missing_ids", count)]);
+        }
         let mut all = all_outputs(response)?;
         self.write_lods(&mut all)?;
         for (name, Tensor { spec, data, .. }, range) in self.choose(all)? {

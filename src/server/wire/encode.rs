@@ -181,6 +181,7 @@ impl Fields for Stats {
         sink.number(3, self.batch_jobs as u64);
         sink.number(4, self.queue_time.as_nanos() as u64);
         sink.number(5, self.kernel_time.as_nanos() as u64);
+        sink.number(6, self.missing_ids);
     }
 }
 

@@ -14,6 +14,7 @@ class Stats:
     batch_jobs: int
     queue_ns: int
     kernel_ns: int
+    missing_ids: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Description:
 
 def read_stats(stats: Message) -> Stats:
     device = DEVICE.name(stats.device)
-    return Stats(device, stats.cache_hit, stats.batch_jobs, stats.queue_ns, stats.kernel_ns)
+    return Stats(device, *(getattr(stats, field.name) for field in fields(Stats)[1:]))
 
 
 def read_description(reply: Message) -> Description:
