@@ -21,6 +21,7 @@ pub enum Reason {
     Overloaded,
     ShuttingDown,
     NotFound,
+    NotLoaded,
     Unsupported,
     DeviceFault,
     Cancelled,
@@ -58,6 +59,7 @@ impl Reason {
             Self::Overloaded => "OVERLOADED",
             Self::ShuttingDown => "SHUTTING_DOWN",
             Self::NotFound => "NOT_FOUND",
+            Self::NotLoaded => "NOT_LOADED",
             Self::Unsupported => "UNSUPPORTED",
             Self::DeviceFault => "DEVICE_FAULT",
             Self::Stalled => "STALLED",
@@ -77,8 +79,10 @@ impl Reason {
             | Self::ShapeMismatch
             | Self::IndexOutOfRange => Code::InvalidArgument,
             Self::TooLarge => Code::ResourceExhausted,
-            // Another replica can serve what a broken device cannot.
-            Self::Overloaded | Self::ShuttingDown | Self::DeviceFault => Code::Unavailable,
+            // Another replica can serve what a broken device or file cannot.
+            Self::Overloaded | Self::ShuttingDown | Self::DeviceFault | Self::NotLoaded => {
+                Code::Unavailable
+            }
             Self::NotFound => Code::NotFound,
             Self::Unsupported => Code::FailedPrecondition,
             Self::Cancelled => Code::Cancelled,

@@ -13,8 +13,12 @@ const MAX_TIME: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
 /// The text, from UTF-8 or from what a byte order mark names.
 pub fn read(path: &Path) -> io::Result<String> {
+    read_from(File::open(path)?)
+}
+
+pub fn read_from(file: File) -> io::Result<String> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    file.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_BYTES {
         return Err(io::Error::other("it is over 16 MiB, which is too large for a text file"));
     }

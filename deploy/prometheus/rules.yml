@@ -51,14 +51,14 @@ groups:
           summary: "{{ $labels.instance }} cannot be scraped."
           action: Read its log. If it was killed for memory, give it 1.5 times the budget, plus 128 MiB, plus the tables.
 
-      # Longer than a drain, and than the ten minutes that the startup probe allows for loading tables.
+      # Longer than a drain, and than most tables take to load.
       - alert: TensorspliceNotServing
         expr: tensorsplice_serving < 1
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is running, but its health is NOT_SERVING."
-          action: If its log shows a GPU fault, restart it. If it has not logged that it is ready, it is still loading tables, so check their volume.
+          action: If its log shows a GPU fault, restart it. If it has logged that it is not ready, that line names the table or recipe that it lacks.
 
       - alert: TensorspliceRequestsFailing
         expr: job:tensorsplice_failures_per_request:ratio_rate5m > 0.01
@@ -112,8 +112,8 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} cannot load a {{ $labels.kind }} file, and serves its old version or none."
-          action: Run tensorsplice check on the folders, and replace the file. If the log says that there is no room, raise --table-memory.
+          summary: "{{ $labels.instance }} cannot load or is holding back a {{ $labels.kind }} file, and serves its old version or none."
+          action: Its log names the file, the cause and what to do. Mend it before replicas restart, since a new one has no old version.
 
       - alert: TensorspliceTablesNearlyFull
         expr: tensorsplice_table_bytes / tensorsplice_table_memory_bytes > 0.8

@@ -1,81 +1,42 @@
-//! Reads both folders once, and finds their mistakes.
+//! Reads both folders once, as a server that starts on them would, and says all that it finds.
 
-use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{collections::HashSet, path::Path, sync::Arc, time::Instant};
 
 use super::{
-    Folders, TableLoader,
-    folder::{self, Loader},
-    recipe::Recipe,
-    recipe_file::{Mistake, RecipeLoader},
+    Folders, Kind, Recipe, Snapshot, TableLoader, folder::Name, keeper::Keeper, report::PATIENCE,
 };
-use crate::{error::quoted, tensor::Tensor};
 
-#[derive(Default)]
 pub struct Report {
-    pub tables: Found<Tensor>,
-    pub recipes: Found<Arc<Recipe>>,
+    pub snapshot: Snapshot,
     /// Each as `FILE:LINE: cause`, or `FILE: cause`.
     pub mistakes: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
-pub fn load(folders: &Folders, tables: TableLoader) -> std::io::Result<Report> {
-    let mut report = Report::default();
-    report.tables = report.load_all(folders.tables.as_deref(), tables)?;
-    report.recipes = report.load_all(folders.recipes.as_deref(), RecipeLoader)?;
-    Ok(report)
-}
+pub fn load(folders: &Folders, loader: Arc<TableLoader>) -> Report {
+    let (mut keeper, start) = (Keeper::new(folders, loader, false), Instant::now());
+    // The second scan is told that the time has passed for which a server lets files settle.
+    keeper.scan(start);
+    let now = start + PATIENCE;
+    keeper.scan(now);
+    keeper.run_to_rest(now);
 
-/// Loads, and also tries each recipe's steps.
-pub fn check(folders: &Folders, tables: TableLoader) -> std::io::Result<Report> {
-    let mut report = load(folders, tables)?;
-    let tables =
-        report.tables.iter().map(|(name, found)| (name.clone(), found.1.clone())).collect();
-    for (path, recipe) in report.recipes.clone().values() {
-        if (folders.tables.is_some() || recipe.tables().next().is_none())
-            && let Some(mistake) = recipe.find_mistake(&tables)
-        {
-            report.add(path, &mistake.into());
-        }
-    }
-    Ok(report)
-}
-
-/// Each item with its file, by name.
-type Found<T> = BTreeMap<String, (PathBuf, T)>;
-
-impl Report {
-    fn add(&mut self, path: &Path, cause: &anyhow::Error) {
-        self.mistakes.push(match cause.downcast_ref() {
-            Some(Mistake { line, message }) => format!("{}:{line}: {message}", path.display()),
-            None => format!("{}: {cause:#}", path.display()),
-        });
-    }
-
-    fn load_all<L: Loader>(
-        &mut self,
-        folder: Option<&Path>,
-        mut loader: L,
-    ) -> std::io::Result<Found<L::Item>> {
-        let mut found = Found::new();
-        let Some(folder) = folder else { return Ok(found) };
-        for path in folder::list(folder, &loader)?.into_keys() {
-            let items =
-                folder::load(&mut loader, &path).inspect_err(|cause| self.add(&path, cause));
-            for (name, item) in items.unwrap_or_default() {
-                if let Some((first, _)) = found.get(&name) {
-                    self.add(
-                        &path,
-                        &anyhow::anyhow!("{} also has the name {}", first.display(), quoted(&name)),
-                    );
-                } else {
-                    found.insert(name, (path.clone(), item));
-                }
-            }
-        }
-        Ok(found)
-    }
+    let line = |kind: Kind, file: Option<&Name>, line: Option<usize>, text: &str| {
+        let line = line.map_or(String::new(), |line| format!(":{line}"));
+        format!("{}{line}: {text}", folders.path(kind, file).display())
+    };
+    let snapshot = keeper.take_snapshot().unwrap_or_default();
+    let faults = keeper.findings.faults.iter().filter(|fault| {
+        // Without the tables, nothing is known of the recipes that use them.
+        let name = fault.file.as_ref().map(|file| Recipe::name_in(Path::new(file)));
+        let recipe = name.and_then(|name| snapshot.declaration(&name));
+        folders.tables.is_some() || recipe.is_none_or(|recipe| recipe.tables().next().is_none())
+    });
+    let mut mistakes: Vec<String> =
+        faults.map(|it| line(it.kind, it.file.as_ref(), it.line, &it.cause)).collect();
+    let mut seen = HashSet::new();
+    mistakes.retain(|mistake| seen.insert(mistake.clone()));
+    let warnings = keeper.findings.warnings.iter();
+    let warnings = warnings.map(|it| line(it.kind, Some(&it.file), it.line, &it.text)).collect();
+    Report { snapshot, mistakes, warnings }
 }

@@ -1,147 +1,150 @@
-//! The tables and recipes that the server holds. Their folders are the only truth: each is read at
-//! start-up and then watched.
+//! The tables and recipes that the server holds. Their folders are the only truth.
+//!
+//! ```text
+//! folder     which files are whole, and what their headers say
+//! sources    the tensors that each table is read from; `pairs` matches keys with rows
+//! plan       edits that can be served, each as a whole, and faults for the rest
+//! loader     reads an edit's tables
+//! state      applies it, unless that would break a working recipe
+//! snapshot   what requests see
+//! ```
+//!
+//! `keeper` takes these steps in turn, for `watcher` in a server and for `check` in a command.
 
+mod backoff;
 mod check;
+mod fault;
 mod folder;
+mod groups;
+mod keeper;
+mod loader;
+mod pairs;
+mod plan;
+mod readiness;
 mod recipe;
 mod recipe_file;
+mod report;
 mod sample;
-mod tables;
+mod snapshot;
+mod sources;
+mod state;
+#[cfg(test)]
+mod tests;
+mod watcher;
 
 use std::{
-    collections::BTreeMap,
-    fs,
+    fmt, fs,
     path::{Path, PathBuf},
     sync::Arc,
-    thread,
-    time::Duration,
 };
 
 use anyhow::Context;
-pub use check::{check, load};
+pub use check::{Report, load};
+pub use loader::{GpuTables, TableLoader};
 use parking_lot::RwLock;
 pub use recipe::{Declared, Recipe};
 pub use sample::Port;
-pub use tables::{GpuTables, TableLoader};
-use tokio::sync::watch;
+pub use snapshot::{Runnable, Snapshot};
+use tokio_util::sync::CancellationToken;
 
-use self::{
-    folder::{Folder, Loader},
-    recipe_file::RecipeLoader,
-};
-use crate::{
-    error::{Result, ensure, error, quoted},
-    tensor::Tensor,
-};
+use self::keeper::Keeper;
 
-/// A changed file is loaded once it has stayed the same for this long.
-const POLL: Duration = Duration::from_millis(500);
-
-pub type Names<T> = Arc<BTreeMap<String, T>>;
-
-/// What one folder holds now. A request takes one snapshot, and so sees one version throughout.
-pub struct Shelf<T> {
-    kind: &'static str,
-    current: RwLock<Names<T>>,
-    loaded: watch::Sender<bool>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    Table,
+    Recipe,
 }
 
-pub struct Snapshot<T> {
-    kind: &'static str,
-    loaded: bool,
-    pub items: Names<T>,
-}
-
-pub struct Catalog {
-    pub tables: Arc<Shelf<Tensor>>,
-    pub recipes: Arc<Shelf<Arc<Recipe>>>,
-}
-
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Folders {
     pub tables: Option<PathBuf>,
     pub recipes: Option<PathBuf>,
 }
 
+#[derive(Default)]
+pub struct Catalog(Arc<Published>);
+
+#[derive(Default)]
+struct Published {
+    snapshot: RwLock<Arc<Snapshot>>,
+    ready: CancellationToken,
+}
+
+impl Kind {
+    const ALL: [Self; 2] = [Self::Table, Self::Recipe];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Table => "table",
+            Self::Recipe => "recipe",
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
 impl Folders {
     pub fn check_readable(&self) -> anyhow::Result<()> {
-        for (flag, path) in [("--tables", &self.tables), ("--recipes", &self.recipes)] {
-            if let Some(path) = path {
-                fs::read_dir(path).with_context(|| format!("{flag} {}", path.display()))?;
+        for kind in Kind::ALL {
+            if let Some(path) = self.of(kind) {
+                fs::read_dir(path).with_context(|| format!("--{kind}s {}", path.display()))?;
             }
         }
         Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tables.is_none() && self.recipes.is_none()
+    }
+
+    fn of(&self, kind: Kind) -> Option<&Path> {
+        match kind {
+            Kind::Table => self.tables.as_deref(),
+            Kind::Recipe => self.recipes.as_deref(),
+        }
     }
 }
 
 impl Catalog {
-    pub fn empty() -> Self {
-        Self { tables: Shelf::new("table"), recipes: Shelf::new("recipe") }
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        Arc::clone(&self.0.snapshot.read())
     }
 
     /// Holds what was loaded once, with no watching.
-    pub fn fill(&self, report: check::Report) {
-        *self.tables.current.write() =
-            Arc::new(report.tables.into_iter().map(|(name, found)| (name, found.1)).collect());
-        *self.recipes.current.write() =
-            Arc::new(report.recipes.into_iter().map(|(name, found)| (name, found.1)).collect());
+    pub fn fill(&self, snapshot: Snapshot) {
+        self.0.publish(snapshot, true);
     }
 
-    /// Starts a thread for each folder, so that a large table never holds up a recipe.
-    pub fn watch(&self, folders: &Folders, tables: TableLoader) -> std::io::Result<()> {
-        if let Some(path) = &folders.tables {
-            self.tables.watch(path, tables)?;
+    pub fn watch(&self, folders: &Folders, loader: Arc<TableLoader>) -> std::io::Result<()> {
+        if folders.is_empty() {
+            self.fill(Snapshot::default());
+            return Ok(());
         }
-        folders.recipes.as_ref().map_or(Ok(()), |path| self.recipes.watch(path, RecipeLoader))
+        self.0.publish(Snapshot::loading(), false);
+        watcher::start(Keeper::new(folders, loader, true), Arc::downgrade(&self.0))
     }
 
-    pub fn is_loaded(&self) -> bool {
-        *self.tables.loaded.borrow() && *self.recipes.loaded.borrow()
+    pub fn is_ready(&self) -> bool {
+        self.0.ready.is_cancelled()
     }
 
-    /// Waits for the files that were there at start-up.
-    pub async fn loaded(&self) {
-        for shelf in [&self.tables.loaded, &self.recipes.loaded] {
-            // The sender is borrowed here, so the channel cannot close.
-            let _ = shelf.subscribe().wait_for(|&loaded| loaded).await;
-        }
+    /// Waits until the server has what its callers need. It then always will.
+    pub async fn ready(&self) {
+        self.0.ready.cancelled().await;
     }
 }
 
-impl<T: Clone + Send + Sync + 'static> Shelf<T> {
-    fn new(kind: &'static str) -> Arc<Self> {
-        Arc::new(Self { kind, current: RwLock::default(), loaded: watch::Sender::new(true) })
-    }
-
-    pub fn snapshot(&self) -> Snapshot<T> {
-        let loaded = *self.loaded.borrow();
-        Snapshot { kind: self.kind, loaded, items: Arc::clone(&self.current.read()) }
-    }
-
-    fn watch(self: &Arc<Self>, path: &Path, loader: impl Loader<Item = T>) -> std::io::Result<()> {
-        self.loaded.send_replace(false);
-        let (shelf, mut folder) = (Arc::downgrade(self), Folder::new(self.kind, path, loader));
-        thread::Builder::new().name(format!("{}s", self.kind)).spawn(move || {
-            while let Some(shelf) = shelf.upgrade() {
-                folder.poll(|items| {
-                    drop(std::mem::replace(&mut *shelf.current.write(), Arc::new(items)))
-                });
-                shelf.loaded.send_if_modified(|loaded| {
-                    folder.all_tried() && !std::mem::replace(loaded, true)
-                });
-                drop(shelf);
-                thread::sleep(POLL);
-            }
-        })?;
-        Ok(())
-    }
-}
-
-impl<T> Snapshot<T> {
-    pub fn get(&self, name: &str) -> Result<&T> {
-        let kind = self.kind;
-        let found = self.items.get(name);
-        ensure!(found.is_some() || self.loaded, Overloaded, "the {kind}s are still loading; retry");
-        found.ok_or_else(|| error!(NotFound, "there is no {kind} {}", quoted(name)))
+impl Published {
+    fn publish(&self, snapshot: Snapshot, is_ready: bool) {
+        // The old one is dropped after the lock, which every request takes.
+        let old = std::mem::replace(&mut *self.snapshot.write(), Arc::new(snapshot));
+        drop(old);
+        if is_ready {
+            self.ready.cancel();
+        }
     }
 }

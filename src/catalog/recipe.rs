@@ -1,11 +1,12 @@
 //! A named program with declared inputs, and the fitting of a caller's inputs to it.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, path::Path, sync::Arc};
 
+use super::{fault::Mistake, sample::Verdicts};
 use crate::{
     error::{Result, ensure, error, quoted},
     op::Program,
-    tensor::{Dtype, Input, Layout, Payload, Shape, Spec},
+    tensor::{Dtype, Input, Layout, Payload, Shape, Spec, Tensor},
 };
 
 pub struct Recipe {
@@ -17,14 +18,33 @@ pub struct Recipe {
     /// The lines that its inputs and its steps start on.
     pub(super) input_lines: Vec<usize>,
     pub(super) step_lines: Vec<usize>,
+    pub(super) verdicts: Verdicts,
 }
 
 pub enum Origin {
     Caller(Declared),
-    Table(String),
+    Table(DeclaredTable),
     /// An int64 vector.
     Values(Vec<Dim>),
 }
+
+/// The recipe runs only on a table that is what these say.
+pub struct DeclaredTable {
+    pub name: String,
+    pub keyed: Option<bool>,
+    pub dtype: Option<Dtype>,
+    pub dims: Option<Vec<Dim>>,
+}
+
+/// All that decides whether a table suits a recipe.
+#[derive(Clone, PartialEq)]
+pub(super) struct Form {
+    spec: Spec,
+    keyed: bool,
+}
+
+/// Finds a table by its name.
+pub(super) type Tables<'a, 'b> = &'b dyn Fn(&str) -> Option<&'a Tensor>;
 
 pub struct Declared {
     pub dtype: Dtype,
@@ -51,8 +71,15 @@ impl fmt::Debug for Dim {
     }
 }
 
-/// The size of each named dim, once an input has shown it.
+/// The size of each named dim, once a table or an input has shown it.
+pub type NamedSizes = Vec<Option<u64>>;
 type Sizes = [Option<u64>];
+
+impl Form {
+    pub fn of(Tensor { spec, table, .. }: &Tensor) -> Self {
+        Self { spec: spec.clone(), keyed: table.as_ref().is_some_and(|table| table.keys.is_some()) }
+    }
+}
 
 impl Dim {
     fn size(&self, named: &Sizes) -> Option<u64> {
@@ -73,17 +100,88 @@ impl Recipe {
         })
     }
 
-    pub fn tables(&self) -> impl Iterator<Item = &str> {
-        self.inputs.iter().filter_map(|(_, origin)| {
-            if let Origin::Table(name) = origin { Some(&**name) } else { None }
+    pub(super) fn name_in(file: &Path) -> String {
+        file.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// Each with its line.
+    pub(super) fn declared_tables(&self) -> impl Iterator<Item = (&DeclaredTable, usize)> {
+        self.inputs.iter().zip(&self.input_lines).filter_map(|((_, origin), &line)| {
+            if let Origin::Table(table) = origin { Some((table, line)) } else { None }
         })
     }
 
-    /// Checks and completes the caller's inputs, and appends the recipe's own. Returns the position
-    /// of each of the program's inputs.
-    pub fn fit(&self, inputs: &mut Vec<Input>) -> Result<Vec<usize>> {
-        let positions = self.positions(inputs)?;
+    pub fn tables(&self) -> impl Iterator<Item = &str> {
+        self.declared_tables().map(|(table, _)| &*table.name)
+    }
+
+    pub(super) fn unkeyed_tables(&self) -> impl Iterator<Item = &str> {
+        let unkeyed = self.declared_tables().filter(|(table, _)| table.keyed == Some(false));
+        unkeyed.map(|(table, _)| &*table.name)
+    }
+
+    /// The sizes that its tables give its named dims, or a mistake for each that is absent or not as declared.
+    pub(super) fn fit_tables(&self, tables: Tables<'_, '_>) -> Result<NamedSizes, Vec<Mistake>> {
         let mut named = vec![None; self.named_dims];
+        let misfit = |(declared, line): (&DeclaredTable, usize)| {
+            let name = quoted(&declared.name);
+            let message = match tables(&declared.name) {
+                None => format!("there is no table {name}"),
+                Some(table) => format!("table {name}: {}", declared.fit(table, &mut named).err()?),
+            };
+            Some(Mistake { line, message })
+        };
+        let mistakes: Vec<Mistake> = self.declared_tables().filter_map(misfit).collect();
+        if mistakes.is_empty() { Ok(named) } else { Err(mistakes) }
+    }
+
+    /// The inputs and the steps that nothing uses, which is most often a slip.
+    pub(super) fn unused(&self) -> impl Iterator<Item = Mistake> {
+        let names = |dims: &[Dim]| -> Vec<usize> {
+            dims.iter()
+                .filter_map(
+                    |dim| if let Dim::Named(number, _) = dim { Some(*number) } else { None },
+                )
+                .collect()
+        };
+        let counted: Vec<usize> = (self.inputs.iter())
+            .flat_map(
+                |(_, origin)| {
+                    if let Origin::Values(values) = origin { names(values) } else { vec![] }
+                },
+            )
+            .collect();
+        let gives_a_count = move |origin: &Origin| match origin {
+            Origin::Caller(Declared { dims, .. })
+            | Origin::Table(DeclaredTable { dims: Some(dims), .. }) => {
+                names(dims).iter().any(|number| counted.contains(number))
+            }
+            _ => false,
+        };
+        let inputs = self.inputs.iter().zip(&self.input_lines).enumerate();
+        let inputs = inputs
+            .filter(move |(at, ((_, origin), _))| {
+                !self.program.is_used(*at) && !gives_a_count(origin)
+            })
+            .map(|(_, ((name, _), &line))| Mistake {
+                line,
+                message: format!("nothing uses input {}", quoted(name)),
+            });
+        let steps = self.program.steps.iter().zip(&self.step_lines).enumerate();
+        let steps = steps
+            .filter(|(_, (step, _))| !step.outputs.clone().any(|value| self.program.is_used(value)))
+            .map(|(at, (_, &line))| Mistake {
+                line,
+                message: format!("nothing uses the outputs of step {at}"),
+            });
+        inputs.chain(steps)
+    }
+
+    /// Checks and completes the caller's inputs, and appends the recipe's own. Returns the position
+    /// of each of the program's inputs. `sizes` are from its tables.
+    pub fn fit(&self, sizes: &Sizes, inputs: &mut Vec<Input>) -> Result<Vec<usize>> {
+        let positions = self.positions(inputs)?;
+        let mut named = sizes.to_vec();
         let mut order: Vec<_> = self.declared().zip(&positions).collect();
         // Those whose shapes are easiest to know go first, and show the named dims to the rest.
         order.sort_by_key(|&((_, declared), &at)| match inputs[at].shape.is_empty() {
@@ -98,7 +196,7 @@ impl Recipe {
         let position = |(name, origin): &(String, Origin)| {
             let input = match origin {
                 Origin::Caller(_) => return Ok(callers.next().unwrap_or_default()),
-                Origin::Table(table) => Input::bare(Payload::Table(table.clone())),
+                Origin::Table(table) => Input::bare(Payload::Table(table.name.clone())),
                 Origin::Values(values) => {
                     let word = |value: &Dim| value.size(&named).unwrap_or_default().to_le_bytes();
                     let data = Payload::Data(values.iter().flat_map(word).collect());
@@ -149,6 +247,44 @@ impl Recipe {
     }
 }
 
+fn fit_shape(dims: &[Dim], shape: &Shape, named: &mut Sizes) -> Result<()> {
+    let mismatch = |why: &str| {
+        error!(ShapeMismatch, "it has shape {shape}, but the recipe declares {dims:?}{why}")
+    };
+    if shape.len() != dims.len() {
+        return Err(mismatch(""));
+    }
+    for (dim, &size) in dims.iter().zip(shape.iter()) {
+        match (dim, dim.size(named)) {
+            (Dim::Named(number, _), None) => named[*number] = Some(size),
+            (Dim::Named(_, name), Some(known)) if known != size => {
+                return Err(mismatch(&format!(", and {name} is {known} elsewhere")));
+            }
+            (_, Some(known)) if known != size => return Err(mismatch("")),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+impl DeclaredTable {
+    fn fit(&self, table: &Tensor, named: &mut Sizes) -> Result<()> {
+        let Form { spec, keyed } = Form::of(table);
+        if let Some(declared) = self.keyed.filter(|&declared| declared != keyed) {
+            let has = if keyed { "keys" } else { "no keys" };
+            return Err(error!(
+                BadTensor,
+                "it has {has}, but the recipe declares keyed = {declared}"
+            ));
+        }
+        if let Some(declared) = self.dtype.filter(|&declared| declared != spec.dtype()) {
+            let dtype = spec.dtype();
+            return Err(error!(DtypeMismatch, "it is {dtype}, but the recipe declares {declared}"));
+        }
+        self.dims.as_ref().map_or(Ok(()), |dims| fit_shape(dims, spec.shape(), named))
+    }
+}
+
 impl Declared {
     /// With -1 for a dim that is open.
     pub fn signed_dims(&self) -> Vec<i64> {
@@ -170,24 +306,7 @@ impl Declared {
         if input.shape.is_empty() {
             input.shape = self.infer_shape(&input.payload, named)?;
         }
-        let shape = &input.shape;
-        let mismatch = |why: &str| {
-            error!(ShapeMismatch, "it has shape {shape}, but the recipe declares {dims:?}{why}")
-        };
-        if shape.len() != dims.len() {
-            return Err(mismatch(""));
-        }
-        for (dim, &size) in dims.iter().zip(shape.iter()) {
-            match (dim, dim.size(named)) {
-                (Dim::Named(number, _), None) => named[*number] = Some(size),
-                (Dim::Named(_, name), Some(known)) if known != size => {
-                    return Err(mismatch(&format!(", and {name} is {known} elsewhere")));
-                }
-                (_, Some(known)) if known != size => return Err(mismatch("")),
-                _ => {}
-            }
-        }
-        Ok(())
+        fit_shape(dims, &input.shape, named)
     }
 
     /// One open dim follows from the number of bytes.

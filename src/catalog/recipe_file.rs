@@ -1,19 +1,15 @@
 //! Reads a recipe's TOML. Every mistake comes with its line.
 
-use std::{
-    collections::BTreeMap,
-    fmt,
-    ops::Range,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, fmt, fs::File, ops::Range, path::Path, sync::Arc};
 
 use serde::{Deserialize, de::DeserializeOwned};
 use toml::{Spanned, Value};
 
 use super::{
-    folder::Loader,
-    recipe::{Declared, Dim, Origin, Recipe},
+    Kind,
+    fault::Mistake,
+    folder::Content,
+    recipe::{Declared, DeclaredTable, Dim, Origin, Recipe},
 };
 use crate::{
     error::quoted,
@@ -25,13 +21,6 @@ use crate::{
 
 /// Files of every earlier version go on loading.
 const VERSION: i64 = 1;
-
-#[derive(Debug, thiserror::Error)]
-#[error("line {line}: {message}")]
-pub struct Mistake {
-    pub line: usize,
-    pub message: String,
-}
 
 #[derive(Deserialize)]
 struct Versioned {
@@ -58,23 +47,21 @@ struct InputFile {
     layout: Option<Layout>,
     lod_levels: Option<Spanned<usize>>,
     table: Option<String>,
+    keyed: Option<bool>,
     values: Option<Spanned<Vec<Value>>>,
 }
 
-pub struct RecipeLoader;
+impl Content for Recipe {
+    const KIND: Kind = Kind::Recipe;
+    const ENDINGS: &str = ".toml";
 
-impl Loader for RecipeLoader {
-    type Item = Arc<Recipe>;
-
-    fn main_file(&self, path: &Path) -> Option<PathBuf> {
-        path.extension()?.eq_ignore_ascii_case("toml").then(|| path.to_owned())
+    fn is_in(name: &Path) -> bool {
+        name.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml"))
     }
 
-    fn load(&mut self, path: &Path) -> anyhow::Result<Vec<(String, Arc<Recipe>)>> {
-        anyhow::ensure!(path.metadata()?.is_file(), "it is not a regular file");
-        let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        let recipe = Parser { text: &text::read(path)?, dim_names: Vec::new() }.recipe(&name)?;
-        Ok(vec![(name, Arc::new(recipe))])
+    fn read(file: File, name: &Path) -> anyhow::Result<Self> {
+        let parser = Parser { text: &text::read_from(file)?, dim_names: Vec::new() };
+        Ok(parser.recipe(&Self::name_in(name))?)
     }
 }
 
@@ -151,15 +138,28 @@ impl Parser<'_> {
             named_dims: self.dim_names.len(),
             input_lines,
             step_lines,
+            verdicts: Default::default(),
         })
     }
 
     fn origin(&self, input: &Spanned<InputFile>) -> Result<Origin> {
-        let InputFile { name, dtype, shape, layout, lod_levels, table, values } = input.get_ref();
+        let InputFile { name, dtype, shape, layout, lod_levels, table, keyed, values } =
+            input.get_ref();
         let plain = layout.is_none() && lod_levels.is_none();
+        let dtype_of = |name: &Spanned<String>| {
+            Dtype::from_name(name.get_ref()).map_err(|cause| self.mistake(name.span(), cause))
+        };
         match (dtype, shape, table, values) {
             _ if name.is_empty() => Err(self.mistake(input.span(), "an input needs a name")),
-            (None, None, Some(table), None) if plain => Ok(Origin::Table(table.clone())),
+            (_, _, Some(table), None) if plain => Ok(Origin::Table(DeclaredTable {
+                name: table.clone(),
+                keyed: *keyed,
+                dtype: dtype.as_ref().map(dtype_of).transpose()?,
+                dims: shape.as_ref().map(|shape| self.dims(shape, true)).transpose()?,
+            })),
+            (_, _, None, _) if keyed.is_some() => {
+                Err(self.mistake(input.span(), "keyed is only for an input that names a table"))
+            }
             (None, None, None, Some(values)) if plain => {
                 Ok(Origin::Values(self.dims(values, false)?))
             }
@@ -178,13 +178,12 @@ impl Parser<'_> {
                         format_args!("lod_levels is {MAX_LOD_LEVELS} at most"),
                     ));
                 }
-                let dtype = Dtype::from_name(dtype.get_ref())
-                    .map_err(|cause| self.mistake(dtype.span(), cause))?;
+                let dtype = dtype_of(dtype)?;
                 let lod_levels = lod_levels.as_ref().map_or(0, |levels| *levels.get_ref());
                 Ok(Origin::Caller(Declared { dtype, dims, layout, lod_levels }))
             }
             _ => {
-                let rule = "needs either dtype and shape, or table alone, or values alone";
+                let rule = "needs either dtype and shape, or table (with no layout or lod_levels), or values alone";
                 Err(self.mistake(input.span(), format_args!("input {} {rule}", quoted(name))))
             }
         }

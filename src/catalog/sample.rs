@@ -1,13 +1,16 @@
 //! Tries a recipe on made-up inputs, to find its mistakes and the form of its outputs.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
 };
 
+use bytes::Bytes;
+use parking_lot::Mutex;
+
 use super::{
-    recipe::{Declared, Dim, Origin, Recipe},
-    recipe_file::Mistake,
+    fault::Mistake,
+    recipe::{Declared, Dim, Form, NamedSizes, Origin, Recipe, Tables},
 };
 use crate::{
     error::{Result, quoted},
@@ -25,6 +28,13 @@ const ROUND_SIZE: u64 = 840;
 const SEARCHED_SAMPLES: usize = 600;
 const MAX_SEARCHED_SIZE: u64 = 1 << 32;
 const MAX_SEQUENCES: u64 = 128 * ROUND_SIZE;
+
+/// How many sets of tables a recipe remembers its search for.
+const MAX_VERDICTS: usize = 8;
+
+/// A search that fails is slow, and is asked for at every scan while a change is held.
+#[derive(Default)]
+pub(super) struct Verdicts(Mutex<VecDeque<(Vec<Form>, Option<Mistake>)>>);
 
 #[derive(Clone)]
 struct Sample {
@@ -61,13 +71,30 @@ pub struct Port {
 }
 
 impl Recipe {
+    /// Every table that is absent or not as declared, or else the first step that cannot run.
+    pub(super) fn mistakes(&self, tables: Tables<'_, '_>) -> Vec<Mistake> {
+        let sizes = match self.fit_tables(tables) {
+            Ok(sizes) => sizes,
+            Err(mistakes) => return mistakes,
+        };
+        let forms: Vec<Form> = self.tables().filter_map(tables).map(Form::of).collect();
+        let mut verdicts = self.verdicts.0.lock();
+        if let Some((_, mistake)) = verdicts.iter().find(|(known, _)| *known == forms) {
+            return Vec::from_iter(mistake.clone());
+        }
+        let mistake = self.find_mistake(tables, &sizes);
+        verdicts.truncate(MAX_VERDICTS - 1);
+        verdicts.push_front((forms, mistake.clone()));
+        Vec::from_iter(mistake)
+    }
+
     /// A step may suit only some sizes, so a recipe is at fault only if none is found that suits it.
     ///
     /// The search changes a size or two at a time, and keeps what gets as far through the steps. An
     /// error names the size that it wanted, so the numbers in errors are what it tries.
-    pub(super) fn find_mistake(&self, tables: &BTreeMap<String, Tensor>) -> Option<Mistake> {
+    fn find_mistake(&self, tables: Tables<'_, '_>, named: &NamedSizes) -> Option<Mistake> {
         let mut best = Sample::even(ROUND_SIZE, 1);
-        let mut mistake = self.try_out(&best, tables).err()?;
+        let mut mistake = self.try_out(&best, tables, named).err()?;
         let (open, mut rng) = (self.open_dims(), fastrand::Rng::with_seed(0));
         let mut sizes = BTreeSet::from([0, 1, 2, ROUND_SIZE, 128 * ROUND_SIZE]);
         sizes.extend(numbers(&mistake.message));
@@ -78,7 +105,7 @@ impl Recipe {
                 (1, _) | (_, None) => sample.integers = size,
                 (_, Some(&dim)) => drop(sample.own_sizes.insert(dim, size)),
             }
-            let found = self.try_out(&sample, tables).err()?;
+            let found = self.try_out(&sample, tables, named).err()?;
             sizes.extend(numbers(&found.message));
             if found.line >= mistake.line {
                 best = sample;
@@ -106,15 +133,18 @@ impl Recipe {
     fn try_out(
         &self,
         sample: &Sample,
-        tables: &BTreeMap<String, Tensor>,
+        tables: Tables<'_, '_>,
+        named: &NamedSizes,
     ) -> Result<Option<Vec<Spec>>, Mistake> {
-        let mut inputs = Vec::new();
+        let (mut sample, mut inputs) = (sample.clone(), Vec::new());
+        let given = (0..).zip(named).filter_map(|(dim, &size)| Some((OpenDim::Named(dim), size?)));
+        sample.own_sizes.extend(given);
         for (at, ((_, origin), &line)) in self.inputs.iter().zip(&self.input_lines).enumerate() {
             let input = match origin {
-                Origin::Table(name) => tables
-                    .get(name)
-                    .cloned()
-                    .ok_or_else(|| format!("there is no table {}", quoted(name))),
+                // Without its rows, so that the outcome is the same before and after they are read.
+                Origin::Table(table) => tables(&table.name)
+                    .map(|table| Tensor { data: Bytes::new(), ..table.clone() })
+                    .ok_or_else(|| format!("there is no table {}", quoted(&table.name))),
                 Origin::Values(values) => {
                     sample.vector(at, values).map_err(|cause| cause.to_string())
                 }
@@ -138,7 +168,7 @@ impl Recipe {
     }
 
     /// Its inputs and its outputs. An output's dim counts as fixed if two samples agree on it.
-    pub fn ports(&self, tables: &BTreeMap<String, Tensor>) -> [Vec<Port>; 2] {
+    pub(super) fn ports(&self, tables: Tables<'_, '_>, named: &NamedSizes) -> [Vec<Port>; 2] {
         let input = |(name, declared): (&str, &Declared)| Port {
             name: name.to_owned(),
             dtype: Some(declared.dtype),
@@ -146,8 +176,9 @@ impl Recipe {
             lod_levels: declared.lod_levels,
         };
         let samples = [(ROUND_SIZE, 1), (2 * ROUND_SIZE, 0), (2, 1), (1, 0)].into_iter();
-        let tried = samples
-            .filter_map(|(size, value)| self.try_out(&Sample::even(size, value), tables).ok()?);
+        let tried = samples.filter_map(|(size, value)| {
+            self.try_out(&Sample::even(size, value), tables, named).ok()?
+        });
         let tried: Vec<Vec<Spec>> = tried.take(2).collect();
         let output = |(at, name): (usize, &String)| {
             let [first, second] =

@@ -172,7 +172,7 @@ impl Job {
             Draft { work, inputs, device: self.device.kind(), output_regions: Vec::new() };
         let folders = self.catalog.folders();
         if self.remote.server.is_some() {
-            if folders.tables.is_some() || folders.recipes.is_some() {
+            if !folders.is_empty() {
                 eprintln!(
                     "warning: the server's own tables and recipes are used, not --tables or --recipes"
                 );
@@ -200,16 +200,14 @@ impl Job {
         let report = catalog::load(
             &folders,
             TableLoader::new(self.catalog.table_memory(), GpuTables::default()),
-        )?;
+        );
         report.mistakes.iter().for_each(|mistake| eprintln!("warning: {mistake}"));
         self.name_for(&mut draft, |name| {
-            let recipe = report.recipes.get(name).into_iter();
-            recipe
-                .flat_map(|(_, recipe)| recipe.declared())
-                .map(|(name, _)| name.to_owned())
-                .collect()
+            let declared =
+                report.snapshot.declaration(name).into_iter().flat_map(|it| it.declared());
+            declared.map(|(name, _)| name.to_owned()).collect()
         })?;
-        engine.catalog.fill(report);
+        engine.catalog.fill(report.snapshot);
         let (request, chunked) = engine.resolve(draft)?;
         ensure!(chunked.is_empty(), "an input has no bytes");
         let response = engine.run_all(vec![request]).remove(0)?;

@@ -37,7 +37,7 @@ pub struct Serve {
     )]
     listen: Vec<Address>,
 
-    /// Where to serve /metrics and /healthz.
+    /// Where to serve /metrics, /healthz and /livez.
     #[arg(
         long,
         env = "TENSORSPLICE_METRICS_LISTEN",

@@ -112,7 +112,7 @@ impl Engine {
         Ok(Self {
             budget: Budget::new(config.memory_budget),
             pool: Pool::new(config.memory_budget),
-            catalog: Catalog::empty(),
+            catalog: Catalog::default(),
             regions: config.shared_memory.then(Regions::default),
             only: config.device,
             cpu: Device::start(

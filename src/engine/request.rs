@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::{DeviceKind, Engine};
 use crate::{
+    catalog::{Runnable, Snapshot},
     error::{Error, Result, ensure, error, quoted},
     memory::SharedRange,
     metrics::OpLabel,
@@ -108,8 +109,17 @@ impl Work {
 impl Engine {
     /// Also returns the positions of the inputs that are marked as chunked.
     pub fn resolve(&self, draft: Draft) -> Result<(Request, Vec<usize>)> {
+        self.resolve_in(|| self.catalog.snapshot(), draft)
+    }
+
+    /// For a draft that was made with a snapshot at hand. A plain op never asks for it.
+    pub fn resolve_in(
+        &self,
+        catalog: impl FnOnce() -> Arc<Snapshot>,
+        draft: Draft,
+    ) -> Result<(Request, Vec<usize>)> {
         let Draft { work, mut inputs, device, output_regions } = draft;
-        let tables = LazyCell::new(|| self.catalog.tables.snapshot());
+        let catalog = LazyCell::new(catalog);
         let work = match work {
             Wanted::Op(op) => Work::Op(op),
             Wanted::Program { steps, outputs } => {
@@ -119,15 +129,15 @@ impl Engine {
                 Work::Program(Arc::new(program), (0..inputs.len()).collect())
             }
             Wanted::Recipe(name) => {
-                let recipe = Arc::clone(self.catalog.recipes.snapshot().get(&name)?);
+                let Runnable { recipe, sizes, .. } = &**catalog.recipe(&name)?;
                 let mut fit = || {
                     for input in &mut inputs {
                         if let Payload::Table(name) = &input.payload {
-                            let table = tables.get(name)?;
+                            let table = catalog.table(name)?;
                             describe_as(input, table)?;
                         }
                     }
-                    recipe.fit(&mut inputs)
+                    recipe.fit(sizes, &mut inputs)
                 };
                 let positions = fit().map_err(|cause| cause.within(recipe.program.title()))?;
                 Work::Program(Arc::clone(&recipe.program), positions)
@@ -145,7 +155,7 @@ impl Engine {
                     Payload::Data(data) => Some(data),
                     Payload::Chunked => (chunked.push(at), None).1,
                     Payload::Table(name) => {
-                        let found = tables.get(&name)?;
+                        let found = catalog.table(&name)?;
                         describe_as(&mut input, found)?;
                         table = found.table.clone();
                         Some(found.data.clone())

@@ -110,6 +110,15 @@ impl TensorFile {
         Ok((Self(Storage::Plain(file)), contents))
     }
 
+    /// For a file whose header has been read before.
+    pub fn reopen(file: File, name: &Path) -> Result<Self> {
+        let length = file.metadata()?.len();
+        Ok(Self(match format_of(name)? {
+            Format::Npz => Storage::Zip(npz::Archive::new(file, length)?),
+            Format::Npy | Format::Safetensors => Storage::Plain(file),
+        }))
+    }
+
     /// Reads a tensor as row-major little-endian bytes, reporting each step's size. That takes
     /// [`Entry::scratch_bytes`] more for a while.
     pub fn read(&mut self, entry: &Entry, mut progress: impl FnMut(u64)) -> Result<MmapMut> {
@@ -159,7 +168,6 @@ impl Contents {
     }
 }
 
-#[allow(dead_code)]
 /// Whether the system failed, rather than the file's bytes being wrong.
 pub fn is_io_failure(cause: &anyhow::Error) -> bool {
     let mut causes = cause.chain().filter_map(|each| each.downcast_ref::<io::Error>());

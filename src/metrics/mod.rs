@@ -85,10 +85,10 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
     describe_counter!(MISSING_IDS, "Ids that a table did not have.");
     describe_counter!(RELOADS, "Table and recipe files read, at start-up or after a change.");
     describe_gauge!(CATALOG_ENTRIES, "Tables and recipes being served.");
-    describe_gauge!(BROKEN_FILES, "Files that could not be loaded as they now stand.");
+    describe_gauge!(BROKEN_FILES, "Files and folders that cannot be loaded, or are held back.");
     describe_gauge!(
         SERVING,
-        "1 while health is SERVING, and 0 while loading, draining or after a GPU fault."
+        "1 while health is SERVING, and 0 until it is ready, while draining or after a GPU fault."
     );
     // At zero from the start, so that the first increase shows in a rate.
     counter!(REFUSED_CONNECTIONS).increment(0);

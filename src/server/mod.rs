@@ -103,7 +103,7 @@ async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
     };
     let slots = Slots::new(config.max_calls as usize);
     let layers = Layers { gate: Gate::default(), auth, slots, admission };
-    let shared = Shared { engine, standard: Standard::new()?, layers, settings };
+    let shared = Shared { engine, standard: Standard::new().await?, layers, settings };
     let threads = Arc::new(IoThreads::start(threads, &shared)?);
 
     announce(&shared.engine);
@@ -111,7 +111,7 @@ async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
         Door::new(config.max_connections, shared.engine.regions().map_or(0, |_| MAX_REGIONS));
     let catalog = &shared.engine.catalog;
     catalog.watch(&config.folders, tables)?;
-    shared.standard.report(catalog.is_loaded()).await;
+    shared.standard.report(catalog.is_ready()).await;
     info!(address = %scrapes.local_addr()?, "serving metrics");
     let pages = Pages { recorder, door: Arc::clone(&door), shared: shared.clone() };
     tokio::spawn(scrape::serve(scrapes, pages));
@@ -125,12 +125,12 @@ async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
         tokio::spawn(Arc::clone(&door).accept(listener, Arc::clone(&threads)));
     }
     let report_health = async {
-        if device_lost.run_until_cancelled(catalog.loaded()).await.is_some() {
+        if device_lost.run_until_cancelled(catalog.ready()).await.is_some() {
             shared.standard.report(true).await;
             info!("ready");
             device_lost.cancelled().await;
         }
-        shared.standard.report(false).await;
+        shared.standard.report_dead().await;
         std::future::pending().await
     };
     tokio::select! {
@@ -158,7 +158,7 @@ async fn any_of([terminate, interrupt]: &mut [Signal; 2]) {
     }
 }
 
-fn table_loader(config: &Config, engine: &Engine) -> Result<TableLoader> {
+fn table_loader(config: &Config, engine: &Engine) -> Result<Arc<TableLoader>> {
     let mut placed = GpuTables { names: config.gpu_tables.clone(), gpus: Vec::new() };
     if !placed.names.is_empty() {
         placed.gpus =

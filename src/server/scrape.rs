@@ -1,4 +1,4 @@
-//! Serves `/metrics` over HTTP/1, and `/healthz` for the probes that cannot speak gRPC or TLS.
+//! Serves `/metrics` over HTTP/1, and `/healthz` and `/livez` for the probes that cannot speak gRPC or TLS.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -52,8 +52,11 @@ impl Pages {
         let (status, text) = match path {
             "/metrics" => (StatusCode::OK, self.metrics()),
             "/healthz" if self.shared.standard.is_serving() => (StatusCode::OK, "SERVING\n".into()),
-            "/healthz" => (StatusCode::SERVICE_UNAVAILABLE, "NOT_SERVING\n".into()),
-            _ => (StatusCode::NOT_FOUND, "the pages here are /metrics and /healthz\n".into()),
+            "/livez" if self.shared.standard.is_live() => (StatusCode::OK, "SERVING\n".into()),
+            "/healthz" | "/livez" => (StatusCode::SERVICE_UNAVAILABLE, "NOT_SERVING\n".into()),
+            _ => {
+                (StatusCode::NOT_FOUND, "the pages here are /metrics, /healthz and /livez\n".into())
+            }
         };
         let mut response = Response::new(text.into());
         *response.status_mut() = status;

@@ -31,11 +31,15 @@ use super::{
 };
 use crate::error::{Error, Result, error};
 
+/// The name under which health says only whether a restart is needed.
+const LIVENESS: &str = "liveness";
+
 type Generated = BoxCloneSyncService<Request<Full<Bytes>>, Response<Body>, Infallible>;
 
 #[derive(Clone)]
 pub struct Standard {
     serving: Arc<AtomicBool>,
+    dead: Arc<AtomicBool>,
     reporter: HealthReporter,
     health: Generated,
     reflection: Generated,
@@ -43,7 +47,7 @@ pub struct Standard {
 }
 
 impl Standard {
-    pub fn new() -> Result<Self, tonic_reflection::server::Error> {
+    pub async fn new() -> Result<Self, tonic_reflection::server::Error> {
         let reflection = || {
             [
                 proto::DESCRIPTORS,
@@ -56,9 +60,11 @@ impl Standard {
             })
         };
         let reporter = HealthReporter::new();
+        reporter.set_service_status(LIVENESS, ServingStatus::Serving).await;
         let health = HealthServer::new(HealthService::from_health_reporter(reporter.clone()));
         Ok(Self {
             serving: Arc::default(),
+            dead: Arc::default(),
             reporter,
             health: Generated::new(health),
             reflection: Generated::new(reflection().build_v1()?),
@@ -68,6 +74,18 @@ impl Standard {
 
     pub fn is_serving(&self) -> bool {
         self.serving.load(Ordering::Acquire)
+    }
+
+    /// Neither files nor a drain have any bearing on it.
+    pub fn is_live(&self) -> bool {
+        !self.dead.load(Ordering::Acquire)
+    }
+
+    /// For a fault that only a restart mends.
+    pub async fn report_dead(&self) {
+        self.dead.store(true, Ordering::Release);
+        self.reporter.set_service_status(LIVENESS, ServingStatus::NotServing).await;
+        self.report(false).await;
     }
 
     pub async fn report(&self, serving: bool) {

@@ -14,13 +14,14 @@ pub struct Table {
 }
 
 /// The row of each id.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Keys(HashMap<i64, u64>);
 
 impl Keys {
     /// What indexing this many keys allocates at most.
     pub fn bytes_for(count: u64) -> u64 {
-        (count + count / 7 + 8).next_power_of_two() * (size_of::<(i64, u64)>() as u64 + 1)
+        let slots = count.saturating_add(count / 7 + 8).checked_next_power_of_two();
+        slots.unwrap_or(u64::MAX).saturating_mul(size_of::<(i64, u64)>() as u64 + 1)
     }
 
     pub fn new(keys: impl ExactSizeIterator<Item = i64>) -> Result<Self> {

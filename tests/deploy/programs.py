@@ -104,15 +104,15 @@ class Processes:
 
 
 class Server:
-    """A server on loopback, which is healthy once constructed."""
+    """A server on loopback, whose `page` answers once it is constructed."""
 
-    def __init__(self, processes, *flags, host="127.0.0.1", ports=None, env=None):
+    def __init__(self, processes, *flags, host="127.0.0.1", ports=None, env=None, page="healthz"):
         if not BINARY.is_file():
             pytest.fail(f"there is no {BINARY}: run `cargo build`, or set TENSORSPLICE_BINARY")
         self.address, self.metrics = (f"{host}:{port}" for port in ports or free_ports(2))
         listen = ["--listen", self.address, "--metrics-listen", self.metrics]
         self.process = processes.start(BINARY, "serve", *listen, *flags, env=env)
-        processes.until(self.process, "the server", lambda: fetch(f"http://{self.metrics}/healthz"))
+        processes.until(self.process, "the server", lambda: fetch(f"http://{self.metrics}/{page}"))
 
     def page(self):
         return fetch(f"http://{self.metrics}/metrics")

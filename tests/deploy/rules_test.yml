@@ -50,7 +50,7 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: a is running, but its health is NOT_SERVING.
-              action: If its log shows a GPU fault, restart it. If it has not logged that it is ready, it is still loading tables, so check their volume.
+              action: If its log shows a GPU fault, restart it. If it has logged that it is not ready, that line names the table or recipe that it lacks.
       - {alertname: TensorspliceNotServing, eval_time: 30m}
     promql_expr_test:
       - expr: count by (instance) (count_over_time(ALERTS{alertname="TensorspliceNotServing", alertstate="firing"}[40m]))

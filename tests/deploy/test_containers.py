@@ -2,14 +2,29 @@
 
 import json
 import secrets
+import tempfile
 from functools import partial
 from pathlib import Path
 
+import grpc
 import pytest
-from programs import BINARY, DEPLOY, ROOT, Processes, Server, free_ports, need, run, total
+from programs import (
+    BINARY,
+    DEPLOY,
+    PATIENCE_SECONDS,
+    Processes,
+    Server,
+    free_ports,
+    need,
+    run,
+    total,
+    until,
+)
 
 MIB = 1 << 20
 GIB = 1 << 30
+# An encoded HealthCheckResponse.
+SERVING = b"\x08\x01"
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +86,8 @@ def check_settings(processes, settings, memory_limit, grace_seconds):
     assert int(settings["TENSORSPLICE_DRAIN_TIMEOUT"].removesuffix("s")) < grace_seconds
     flags = run(BINARY, "serve", "--help").stdout
     assert [key for key in settings if "TENSORSPLICE" in key and f"{key}=" not in flags] == []
-    recipes = ROOT / "examples/recipes"
-    page = Server(processes, "--tables", recipes, "--recipes", recipes, env=settings).page()
+    with tempfile.TemporaryDirectory() as empty:
+        page = Server(processes, "--tables", empty, "--recipes", empty, env=settings).page()
     budget = total(page, "tensorsplice_memory_budget_bytes")
     tables = total(page, "tensorsplice_table_memory_bytes")
     assert min(budget, tables) > 0
@@ -107,6 +122,19 @@ def test_selectors_and_references_find_their_objects(objects):
     assert "haproxy.cfg" in objects["ConfigMap", proxy["volumes"][0]["configMap"]["name"]]["data"]
     env = {variable["name"]: variable.get("value") for variable in proxy["containers"][0]["env"]}
     assert objects["Service", env["REPLICAS_NAME"].split(".")[0]]["spec"]["clusterIP"] == "None"
+
+
+def test_only_readiness_depends_on_a_pods_files(processes, objects, tmp_path):
+    (container,) = template(objects, "tensorsplice")["spec"]["containers"]
+    (tmp_path / "truncated.npy").touch()
+    server = Server(processes, "--tables", tmp_path, page="livez")
+    until("the file to fail", lambda: total(server.page(), "tensorsplice_broken_files"))
+    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        check = channel.unary_unary("/grpc.health.v1.Health/Check")
+        for probe, passes in [("startup", True), ("liveness", True), ("readiness", False)]:
+            service = container[f"{probe}Probe"]["grpc"]["service"].encode()
+            reply = check(bytes([0x0A, len(service)]) + service, timeout=PATIENCE_SECONDS)
+            assert (reply == SERVING) == passes, probe
 
 
 def test_a_pods_settings_fit_its_memory_and_grace_period(processes, objects, stand_in):

@@ -34,31 +34,34 @@ def clean_env():
     return {key: value for key, value in os.environ.items() if not key.startswith("TENSORSPLICE_")}
 
 
-def await_ready(process, log):
+def await_line(process, log, line):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         lines = log.read_text().splitlines(keepends=True)
         events = [json.loads(line) for line in lines if line.startswith("{") and line[-1] == "\n"]
         said = {event.get("message"): event.get("address") for event in events}
-        if "ready" in said:
+        if line in said and "listening" in said:
             return Server(said["listening"], said["serving metrics"])
         time.sleep(0.01)
-    pytest.fail(f"the server did not become ready:\n{log.read_text()}")
+    pytest.fail(f"the server did not log {line!r}:\n{log.read_text()}")
 
 
 @contextmanager
-def serve(listen, *flags, device="cpu", env=None):
-    """Runs a server, and yields it once its tables and recipes are loaded."""
+def serve(listen, *flags, device="cpu", env=None, user=None, until="ready"):
+    """Runs a server, and yields it once it has logged `until`."""
     if not BINARY.is_file():
         pytest.fail(f"there is no {BINARY}: run `cargo build`, or set TENSORSPLICE_BINARY")
     command = [BINARY, "serve", "--listen", listen, "--metrics-listen", "127.0.0.1:0"]
     command += ["--log-format", "json", "--device", device, *flags]
     env = clean_env() | {"RUST_LOG": "info"} | (env or {})
     # The log goes to a file, since a pipe that nobody reads would fill and stall the server.
-    with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(command, stderr=log, env=env)
+    with tempfile.NamedTemporaryFile() as log, BINARY.open("rb") as binary:
+        # Another user may not be let into the checkout, but can run a file that is open.
+        become = {"user": user, "group": user, "pass_fds": [binary.fileno()]}
+        become["executable"] = f"/proc/self/fd/{binary.fileno()}"
+        process = subprocess.Popen(command, stderr=log, env=env, **(become if user else {}))
         try:
-            yield await_ready(process, Path(log.name))
+            yield await_line(process, Path(log.name), until)
         finally:
             process.kill()
             process.wait()

@@ -71,6 +71,9 @@ def test_tables_as_people_save_them_serve_the_same_rows(tmp_path, connect, rng):
     np.save(tmp_path / "both é.npy", np.asfortranarray(table.astype(">f4")))
     np.save(tmp_path / "both é.keys.npy", keys.astype(">i8"))
     safetensors.numpy.save_file({"safe": table, "safe.keys": keys}, tmp_path / "any.safetensors")
+    np.savez(tmp_path / "stored", stored=table, words=np.array(["left out"]))
+    packed = {"packed": np.asfortranarray(table), "packed.keys": keys.astype(np.uint64)}
+    np.savez_compressed(tmp_path / "any", **packed)
     with serve("127.0.0.1:0", "--tables", tmp_path) as server:
         client, rows = connect(server.address), [129, 0, 64]
         for name, ids in [
@@ -78,6 +81,8 @@ def test_tables_as_people_save_them_serve_the_same_rows(tmp_path, connect, rng):
             ("fortran", rows),
             ("both é", keys[rows]),
             ("safe", keys[rows]),
+            ("stored", rows),
+            ("packed", keys[rows]),
         ]:
             assert gather(client, name, ids).data == table[rows].tobytes(), name
 
@@ -88,6 +93,6 @@ def test_a_table_larger_than_two_gibibytes_gives_the_right_rows(tmp_path, connec
     table = np.lib.format.open_memmap(tmp_path / "vast.npy", "w+", np.float16, shape)
     rows = [0, (1 << 23) - 1, 1 << 23, shape[0] - 1]
     table[rows] = values = halves(rng, 4, 128)
-    table.flush()
+    del table
     with serve("127.0.0.1:0", "--tables", tmp_path, "--table-memory", "3GiB") as server:
         assert gather(connect(server.address), "vast", rows).data == values.tobytes()

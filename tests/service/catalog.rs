@@ -1,6 +1,6 @@
 //! Tables and recipes: loading, reloading and their mistakes. `tests/interop` holds them to NumPy.
 
-use std::{fs, path::Path};
+use std::fs;
 
 use tempfile::TempDir;
 use tokio::task::JoinSet;
@@ -11,7 +11,7 @@ use crate::{
     calls::*,
     proto::{op::Kind, run_request::Work, tensor::Payload, *},
     raw::assert_refusal,
-    server::{Client, FREE_PORTS, Server, binary, eventually, failure},
+    server::{Client, Server, eventually},
 };
 
 pub fn npy(descr: &str, shape: &[usize], data: &[u8]) -> Vec<u8> {
@@ -19,6 +19,19 @@ pub fn npy(descr: &str, shape: &[usize], data: &[u8]) -> Vec<u8> {
     let header = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({dims})}}\n");
     [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), data]
         .concat()
+}
+
+/// Of vectors, each given by its name, dtype, length and bytes.
+pub fn safetensors(tensors: &[(&str, &str, usize, &[u8])]) -> Vec<u8> {
+    let (mut header, mut bytes) = (serde_json::Map::new(), Vec::new());
+    for &(name, dtype, length, data) in tensors {
+        let offsets = [bytes.len(), bytes.len() + data.len()];
+        let entry = serde_json::json!({"dtype": dtype, "shape": [length], "data_offsets": offsets});
+        header.insert(name.to_owned(), entry);
+        bytes.extend_from_slice(data);
+    }
+    let header = serde_json::to_vec(&header).unwrap();
+    [&header.len().to_le_bytes()[..], &header, &bytes].concat()
 }
 
 /// A folder of both tables and recipes.
@@ -76,6 +89,14 @@ pub fn recipe(name: &str, inputs: Vec<Tensor>) -> RunRequest {
     RunRequest { inputs, work: Some(Work::Recipe(name.into())), ..Default::default() }
 }
 
+fn step(kind: Kind, inputs: &[&str], output: &str) -> Step {
+    Step {
+        op: Some(Op { kind: Some(kind) }),
+        inputs: inputs.iter().map(|&name| name.into()).collect(),
+        outputs: vec![output.into()],
+    }
+}
+
 const FAILED: &str = r#"reloads_total{kind="table",result="error"}"#;
 
 #[tokio::test]
@@ -117,11 +138,6 @@ async fn swapping_a_table_under_load_fails_no_call_and_mixes_no_versions() {
     folder.put_flat("t.npy", 20_000, 0);
     let (server, client) = folder.serve(&[]).await;
     // The table is named twice, and the steps index along two axes, so they run as separate jobs.
-    let step = |kind, inputs: &[&str], output: &str| Step {
-        op: Some(Op { kind: Some(kind) }),
-        inputs: inputs.iter().map(|&name| name.into()).collect(),
-        outputs: vec![output.into()],
-    };
     let steps = vec![
         step(Kind::GatherRows(Default::default()), &["t", "ids"], "a"),
         step(Kind::GatherRows(Default::default()), &["again", "ids"], "b"),
@@ -167,8 +183,8 @@ async fn swapping_a_table_under_load_fails_no_call_and_mixes_no_versions() {
 async fn a_broken_file_is_counted_and_leaves_the_old_version_serving() {
     let folder = Folder::new();
     folder.put_flat("t.npy", 10, 1);
-    folder.put("never.safetensors", "not a tensor file");
     let (mut server, client) = folder.serve(&[]).await;
+    folder.put("never.safetensors", "not a tensor file");
     let whole = npy("|u1", &[10, 100], &[2; 1000]);
     let damaged = [&whole[..500], &whole[..20], &[&whole[..], b"more"].concat()];
     for (failures, bytes) in (2..).zip(damaged) {
@@ -193,7 +209,12 @@ async fn a_table_that_finds_no_room_is_loaded_once_there_is_some() {
     folder.put_flat("a.npy", 6, 1);
     folder.put_flat("b.npy", 6, 2);
     folder.put_flat("vast.npy", 11, 3);
-    let (server, client) = folder.serve(&["--table-memory", "1000"]).await;
+    let server = Server::start(&[&folder.flags()[..], &["--table-memory", "1000"]].concat());
+    let client = server.client().await;
+    server.reaches(FAILED, |count| count == 2.0).await;
+    let status = first_output(&client, gather("b", &[0], Missing::Zero)).await.unwrap_err();
+    assert_refusal(&status, Code::Unavailable, "NOT_LOADED", "--table-memory");
+    assert_eq!(server.health().await, ServingStatus::NotServing);
     assert_eq!((first_byte(&client, "a").await, first_byte(&client, "b").await), (Some(1), None));
     fs::remove_file(folder.0.path().join("a.npy")).unwrap();
     eventually("the other was served", async || first_byte(&client, "b").await == Some(2)).await;
@@ -335,93 +356,99 @@ async fn a_recipes_caller_sends_a_name_and_data_only() {
     .await;
 }
 
-#[test]
-fn check_tries_the_steps_that_a_callers_counts_size() {
-    let counted = VERSION_1.replace("values = [\"n\"]", "dtype = \"int64\"\nshape = [1]");
-    for sound in [counted.clone(), counted.replace("\"n\"", "500")] {
-        let folder = with_recipe(&sound);
-        let output = binary().arg("check").args(folder.flags()).output();
-        assert!(output.as_ref().unwrap().status.success(), "{output:?}");
-    }
-    let folder = with_recipe(&counted.replace("axis = -1", "axis = 2"));
-    assert!(failure(binary().arg("check").args(folder.flags())).contains("step 2"));
-}
-
-#[test]
-fn check_finds_the_sizes_that_a_recipe_suits() {
-    let one = r#"{ name = "a", dtype = "uint8", shape = [-1, -1] }"#;
-    let two = format!(r#"{one}, {{ name = "b", dtype = "uint8", shape = [-1, 64] }}"#);
-    let split = r#"{ op = "split", inputs = ["a"], outputs = ["y", ""], sections = [3, 4] }"#;
-    let concat = r#"{ op = "concat", inputs = ["a", "b"], outputs = ["z"] }"#;
-    let batch =
-        r#"{ op = "batch_to_sequence", inputs = ["a"], outputs = ["y"], lengths = [2, 3] }"#;
-    for (inputs, steps) in [(one, split), (one, batch), (&two, &format!("{concat}, {split}"))] {
-        let folder = with_recipe(&format!(
-            "version = 1\ninputs = [{inputs}]\noutputs = [\"y\"]\nsteps = [{steps}]"
-        ));
-        let output = binary().arg("check").args(folder.flags()).output().unwrap();
-        assert!(output.status.success(), "{output:?}");
+#[tokio::test]
+async fn keys_and_ids_of_any_integer_dtype_are_compared_as_64_bits() {
+    let (folder, hash) = (Folder::new(), (1u64 << 63) + 5);
+    folder.put("m.safetensors", safetensors(&[("a", "U8", 2, &[7, 8]), ("b", "U8", 2, &[7, 8])]));
+    folder.put("a.keys.npy", npy("<u8", &[2], &[3, hash].map(u64::to_le_bytes).concat()));
+    folder.put("b.keys.npy", npy("<i4", &[2], &[3, -1].map(i32::to_le_bytes).concat()));
+    let (_server, mut client) = folder.serve(&[]).await;
+    for (name, dtype, shape, ids, rows, missing) in [
+        ("a", Dtype::Uint64, &[2][..], [hash, 3].map(u64::to_le_bytes).concat(), &[8, 7][..], 0),
+        ("a", Dtype::Int64, &[2, 1], [hash, 5].map(u64::to_le_bytes).concat(), &[8, 0], 1),
+        ("b", Dtype::Int8, &[2, 2], vec![0xff, 3, 0, 1], &[8, 7, 0, 0], 2),
+        ("b", Dtype::Uint32, &[1], vec![0xff; 4], &[0], 1),
+    ] {
+        let mut request = gather(name, &[], Missing::Zero);
+        request.inputs[1] = tensor(dtype, shape, ids);
+        let reply = client.run(request).await.unwrap().into_inner();
+        assert_eq!(reply.outputs, [tensor(Dtype::Uint8, shape, rows.to_vec())]);
+        assert_eq!(reply.stats.unwrap().missing_ids, missing);
     }
 }
 
 #[tokio::test]
-async fn a_table_whose_keys_cannot_be_paired_with_it_is_not_served_without_them() {
-    let entry = |name, at| {
-        format!(r#""{name}":{{"dtype":"U8","shape":[1],"data_offsets":[{at},{}]}}"#, at + 1)
+async fn a_gather_from_what_was_made_of_a_table_with_keys_is_refused() {
+    let folder = Folder::new();
+    folder.put("base.npy", npy("|u1", &[3, 2], &[1, 2, 3, 4, 5, 6]));
+    folder.put("base.keys.npy", npy("<i8", &[3], &data(&int64s(&[2, 0, 500]))));
+    folder.put("delta.npy", npy("|u1", &[1, 2], &[7, 8]));
+    let (_server, mut client) = folder.serve(&[]).await;
+    let mut run = async |steps: Vec<Step>| {
+        let ids = Tensor { name: "ids".into(), ..int64s(&[2, 0, 500]) };
+        let work = Some(Work::Program(Program { steps, outputs: vec!["y".into()] }));
+        let inputs = vec![table("base"), table("delta"), ids];
+        client.run(RunRequest { inputs, work, ..Default::default() }).await
     };
-    let (folder, header) = (Folder::new(), format!("{{{},{}}}", entry("a", 0), entry("b", 1)));
-    folder.put(
-        "both.safetensors",
-        [&header.len().to_le_bytes(), header.as_bytes(), &[7, 8]].concat(),
-    );
-    folder.put("a.keys.npy", npy("<i8", &[1], &5i64.to_le_bytes()));
-    let (mut server, client) = folder.serve(&[]).await;
-    assert_eq!((first_byte(&client, "a").await, first_byte(&client, "b").await), (None, Some(8)));
-    assert!(server.stop().await.contains("keys go in their table's own .safetensors file"));
+    let lookup = |from, to| {
+        step(Kind::GatherRows(GatherRows { missing: Missing::Zero.into() }), &[from, "ids"], to)
+    };
+    let joined = |from, to| step(Kind::Concat(Default::default()), from, to);
+    let columns = Split { axis: 1, parts: 2, skip: vec![1], ..Default::default() };
+    for mut steps in [
+        vec![joined(&["base", "delta"], "x")],
+        vec![step(Kind::Split(columns), &["base"], "x")],
+        vec![joined(&["delta", "base"], "w"), step(Kind::Stack(Stack { axis: 2 }), &["w"], "x")],
+    ] {
+        steps.push(lookup("x", "y"));
+        let status = run(steps).await.unwrap_err();
+        assert_refusal(
+            &status,
+            Code::InvalidArgument,
+            "BAD_REQUEST",
+            "gather from that table first",
+        );
+    }
+    // What a gather gives has rows by position, and both gathers' missing ids count.
+    let reply = run(vec![
+        lookup("base", "a"),
+        lookup("delta", "b"),
+        joined(&["a", "b"], "x"),
+        lookup("x", "y"),
+    ]);
+    let reply = reply.await.unwrap().into_inner();
+    assert_eq!(data(&reply.outputs[0])[..], [5, 6, 1, 2, 0, 0]);
+    assert_eq!(reply.stats.unwrap().missing_ids, 3);
 }
 
-#[test]
-fn check_points_to_the_file_and_line_of_a_mistake() {
-    let sound = with_recipe(VERSION_1);
-    assert!(binary().arg("check").args(sound.flags()).output().unwrap().status.success());
-    for (right, wrong, said) in [
-        ("version = 1", "version = 2", "1: it is version 2, but this server reads 1"),
-        ("version = 1", "", "1: it must start with version = 1"),
-        (
-            "outputs = [\"joined\"]\n\n",
-            "outputs = [\"joint\"]\n\n",
-            "2: outputs: \"joint\" is neither",
-        ),
-        ("\"int64\"", "\"long\"", "11: there is no dtype \"long\""),
-        ("shape = [1, 2]", "shape = [1, 2", "9: "),
-        ("shape = [1, 2]", "size = [1, 2]", "7: unknown field `size`"),
-        ("values = [\"n\"]", "values = [\"m\"]", "25: no input's shape has a dim named \"m\""),
-        ("table = \"t\"", "table = \"u\"", "19: there is no table \"u\""),
-        ("\"gather_rows\"", "\"gather\"", "33: there is no op \"gather\""),
-        ("\"zero\"", "\"null\"", "36: missing must be one of refuse, zero"),
-        ("[\"item\", \"ids\"]", "[\"item\", \"id\"]", "32: step 1: gather_rows: \"id\" is neither"),
-        ("axis = -1", "axes = -1", "42: concat has no parameter \"axes\""),
-        (
-            "axis = -1",
-            "axis = 0",
-            "38: recipe \"r\": step 2 (\"joined\"): concat: input 1 has shape",
-        ),
-    ] {
-        let folder = with_recipe(&VERSION_1.replace(right, wrong));
-        let output = failure(binary().arg("check").args(folder.flags()));
-        assert!(output.contains(&format!("r.toml:{said}")), "{wrong}: {output}");
+#[tokio::test]
+async fn a_server_that_lacks_a_recipes_table_is_live_but_not_ready() {
+    let folder = with_recipe(VERSION_1);
+    folder.put("t.npy", &npy("|u1", &[2, 1], &[10, 11])[..40]);
+    folder.put_flat("other.npy", 1, 9);
+    let mut server = Server::start(&folder.flags());
+    let client = server.client().await;
+    eventually("the other table answered", async || first_byte(&client, "other").await == Some(9))
+        .await;
+    server.reaches(r#"broken_files{kind="table"}"#, |files| files == 1.0).await;
+    for request in [recipe("r", vec![]), gather("t", &[0], Missing::Zero)] {
+        let status = first_output(&client, request).await.unwrap_err();
+        assert_refusal(&status, Code::Unavailable, "NOT_LOADED", "t.npy: it is truncated");
     }
-    sound.put("t.keys.npy", npy("<i8", &[2], &[0; 16]));
-    sound.put("lone.keys.npy", npy("<i8", &[0], &[]));
-    let output = failure(binary().arg("check").args(sound.flags()));
-    assert!(
-        output.contains("t.npy: table \"t\": rows 0 and 1 have the same key")
-            && output.contains("lone.npy: it is missing"),
-        "{output}"
-    );
-    let absent = Path::new(sound.flags()[1]).join("absent");
-    assert!(
-        failure(binary().args(FREE_PORTS).arg("--tables").arg(absent))
-            .starts_with("error: --tables")
-    );
+    assert_eq!(server.health().await, ServingStatus::NotServing);
+    assert_eq!(server.health_of("liveness").await, ServingStatus::Serving);
+    assert!(server.page("/healthz").starts_with("HTTP/1.1 503"));
+    assert!(server.page("/livez").starts_with("HTTP/1.1 200"));
+    folder.put("t.npy", npy("|u1", &[2, 1], &[10, 11]));
+    server.ready().await;
+    assert_eq!(server.stop().await.matches("it is truncated").count(), 1);
+}
+
+#[tokio::test]
+async fn many_small_files_are_each_read_once() {
+    let folder = Folder::new();
+    (0..2000).for_each(|at| folder.put_flat(&format!("{at}.npy"), 1, at as u8));
+    let (server, client) = folder.serve(&[]).await;
+    assert_eq!(first_byte(&client, "1999").await, Some(1999_u32 as u8));
+    assert_eq!(server.metric(r#"reloads_total{kind="table",result="ok"}"#), 2000.0);
 }

@@ -300,6 +300,8 @@ async fn a_poisoned_context_fails_the_jobs_in_flight_and_turns_health() {
         watched.server.health().await == ServingStatus::NotServing
     })
     .await;
+    assert_eq!(watched.server.health_of("liveness").await, ServingStatus::NotServing);
+    assert!(watched.server.page("/livez").starts_with("HTTP/1.1 503"));
     let status = client.run(on_gpu(columns(0, &[1]).0)).await.unwrap_err();
     assert_eq!(
         (status.code(), status.get_details_error_info().unwrap().reason),

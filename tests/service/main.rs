@@ -4,6 +4,7 @@ mod batching;
 mod cache;
 mod calls;
 mod catalog;
+mod check;
 mod conformance;
 mod cuda;
 mod errors;

@@ -103,8 +103,17 @@ impl Server {
     }
 
     pub async fn health(&self) -> ServingStatus {
+        self.health_of("").await
+    }
+
+    pub async fn health_of(&self, service: &str) -> ServingStatus {
         let mut client = HealthClient::new(self.channel().await);
-        client.check(HealthCheckRequest::default()).await.unwrap().into_inner().status()
+        client
+            .check(HealthCheckRequest { service: service.into() })
+            .await
+            .unwrap()
+            .into_inner()
+            .status()
     }
 
     pub async fn ready(&self) {

@@ -47,6 +47,7 @@ async fn a_drain_finishes_what_was_accepted_refuses_the_rest_and_ends_what_is_id
     }
     assert_eq!(server.health().await, ServingStatus::NotServing);
     assert!(server.page("/healthz").starts_with("HTTP/1.1 503"));
+    assert_eq!(server.health_of("liveness").await, ServingStatus::Serving);
     let status = server.client().await.run(columns(3, &[4]).0).await.unwrap_err();
     assert_refusal(&status, Code::Unavailable, "SHUTTING_DOWN", "shutting down");
     busy.run(2, columns(3, &[4]).0);

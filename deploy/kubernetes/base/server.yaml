@@ -58,26 +58,29 @@ spec:
             # At least 1.5 times the budget, plus 128 MiB, plus the tables.
             limits:
               memory: 4Gi
-          # Ten minutes to load the tables.
-          startupProbe:
-            grpc:
-              port: 50051
-            periodSeconds: 2
-            timeoutSeconds: 2
-            failureThreshold: 300
+          # Ready once the tables that the recipes use have loaded, however long that takes.
           readinessProbe:
             grpc:
               port: 50051
             periodSeconds: 5
             timeoutSeconds: 2
             failureThreshold: 2
-          # Health answers under overload too. It fails for good after a GPU fault, which needs a restart.
+          # Files, overload and a drain have no bearing on this. It fails after a GPU fault, which needs a restart.
           livenessProbe:
             grpc:
               port: 50051
+              service: liveness
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 3
+          # Time for the ports to open, which waits for the GPUs and for no table.
+          startupProbe:
+            grpc:
+              port: 50051
+              service: liveness
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 60
           lifecycle:
             # Goes on serving while callers learn that the pod is leaving.
             preStop:

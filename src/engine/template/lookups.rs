@@ -153,13 +153,12 @@ impl Lookups {
     }
 
     pub fn find(&self, engine: &Engine, open: Inputs) -> Option<Found> {
+        let catalog = engine.catalog.snapshot();
         if let Work::Program(program, _) = &self.work
             && let Some(name) = &program.recipe
         {
-            let recipes = engine.catalog.recipes.snapshot();
-            recipes.items.get(name).filter(|recipe| Arc::ptr_eq(&recipe.program, program))?;
+            catalog.recipes().get(name).filter(|it| Arc::ptr_eq(&it.recipe.program, program))?;
         }
-        let tables = engine.catalog.tables.snapshot().items;
         let (mut open, mut sharing) = (open.into_iter(), Sharing::default());
         let mut inputs = Vec::with_capacity(self.inputs.len());
         for (spec, feed) in &self.inputs {
@@ -167,7 +166,7 @@ impl Lookups {
                 Feed::Open => (open.next()?, None),
                 Feed::Pinned(data) => (data.clone(), None),
                 Feed::Table(name, known) => {
-                    let Tensor { data, table, .. } = tables.get(name)?;
+                    let Tensor { data, table, .. } = catalog.tables().get(name)?;
                     let table =
                         table.clone().filter(|table| Arc::as_ptr(table) == known.as_ptr())?;
                     (data.clone(), Some(table))

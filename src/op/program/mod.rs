@@ -109,6 +109,11 @@ impl Program {
         })
     }
 
+    /// Whether a step takes this value, or the program gives it.
+    pub fn is_used(&self, value: usize) -> bool {
+        self.needed_until[value] > 0
+    }
+
     pub fn label(&self) -> OpLabel {
         if self.recipe.is_some() { OpLabel::Recipe } else { OpLabel::Program }
     }

@@ -7,7 +7,7 @@ use prost::Message;
 
 use super::{VERSION, datatypes, models::Model};
 use crate::{
-    catalog::Port,
+    catalog::{Port, Snapshot},
     engine::Engine,
     error::{Result, ensure, quoted},
     server::{
@@ -66,14 +66,19 @@ pub async fn control(
         Control::ServerReady => ServerReadyResponse { ready: serving }.encode_to_vec(),
         Control::ModelReady => {
             let ModelReadyRequest { name, version } = decode(message)?;
-            let ready =
-                Model::find(engine, &name, &version).is_ok_and(|model| model.is_ready(engine));
+            let ready = Model::is_ready(&engine.catalog.snapshot(), &name, &version);
             ModelReadyResponse { ready }.encode_to_vec()
         }
         Control::ServerMetadata => server_metadata(engine).encode_to_vec(),
-        Control::ModelMetadata => model_metadata(engine, decode(message)?)?.encode_to_vec(),
-        Control::ModelConfig => model_config(engine, decode(message)?)?.encode_to_vec(),
-        Control::RepositoryIndex => index(engine, decode(message)?).encode_to_vec(),
+        Control::ModelMetadata => {
+            model_metadata(&engine.catalog.snapshot(), decode(message)?)?.encode_to_vec()
+        }
+        Control::ModelConfig => {
+            model_config(&engine.catalog.snapshot(), decode(message)?)?.encode_to_vec()
+        }
+        Control::RepositoryIndex => {
+            index(&engine.catalog.snapshot(), decode(message)?).encode_to_vec()
+        }
         Control::RegionStatus => region_status(engine, decode(message)?)?.encode_to_vec(),
         Control::RegisterRegion => {
             let SystemSharedMemoryRegisterRequest { name, key, offset, byte_size } =
@@ -112,7 +117,7 @@ fn server_metadata(engine: &Engine) -> ServerMetadataResponse {
 }
 
 fn model_metadata(
-    engine: &Engine,
+    catalog: &Snapshot,
     ModelMetadataRequest { name, version }: ModelMetadataRequest,
 ) -> Result<ModelMetadataResponse> {
     let tensor = |Port { name, dtype, dims, .. }| model_metadata_response::TensorMetadata {
@@ -120,8 +125,8 @@ fn model_metadata(
         datatype: dtype.map_or("", datatypes::name).into(),
         shape: dims,
     };
-    let [inputs, outputs] = Model::find(engine, &name, &version)?
-        .ports(engine)
+    let [inputs, outputs] = Model::find(catalog, &name, &version)?
+        .ports(catalog)
         .map(|ports| ports.into_iter().map(tensor).collect());
     Ok(ModelMetadataResponse {
         name,
@@ -133,10 +138,10 @@ fn model_metadata(
 }
 
 fn model_config(
-    engine: &Engine,
+    catalog: &Snapshot,
     ModelConfigRequest { name, version }: ModelConfigRequest,
 ) -> Result<ModelConfigResponse> {
-    let [inputs, outputs] = Model::find(engine, &name, &version)?.ports(engine).map(|ports| {
+    let [inputs, outputs] = Model::find(catalog, &name, &version)?.ports(catalog).map(|ports| {
         ports.into_iter().map(|port| {
             (
                 port.name,
@@ -158,9 +163,9 @@ fn model_config(
     Ok(ModelConfigResponse { config: Some(config) })
 }
 
-fn index(engine: &Engine, request: RepositoryIndexRequest) -> RepositoryIndexResponse {
+fn index(catalog: &Snapshot, request: RepositoryIndexRequest) -> RepositoryIndexResponse {
     let entry = |name: String| {
-        let ready = Model::find(engine, &name, "").is_ok_and(|model| model.is_ready(engine));
+        let ready = Model::is_ready(catalog, &name, "");
         let state = if ready { "READY" } else { "UNAVAILABLE" }.into();
         (ready || !request.ready).then(|| repository_index_response::ModelIndex {
             name,
@@ -168,7 +173,9 @@ fn index(engine: &Engine, request: RepositoryIndexRequest) -> RepositoryIndexRes
             state,
         })
     };
-    RepositoryIndexResponse { models: Model::names(engine).into_iter().filter_map(entry).collect() }
+    RepositoryIndexResponse {
+        models: Model::names(catalog).into_iter().filter_map(entry).collect(),
+    }
 }
 
 fn region_status(

@@ -62,13 +62,15 @@ impl Started {
             Err(error) => return Self::refused(record, error),
         };
         let submit = async {
-            let model = Model::find(engine, &request.model_name, &request.model_version)?;
+            let catalog = engine.catalog.snapshot();
+            let model = Model::find(&catalog, &request.model_name, &request.model_version)?;
             record.op = model.label();
             asked.place_lods(engine, &request)?;
             held.input_bytes =
                 held.input_bytes.saturating_add(request::list_bytes(&model, &request));
             patience.hold(&mut held, 0, 0).await?;
-            let (request, _) = engine.resolve(request::draft(engine, &model, request)?)?;
+            let draft = request::draft(engine, &catalog, &model, request)?;
+            let (request, _) = engine.resolve_in(|| catalog, draft)?;
             let ready = local.prepare(request, &mut held, patience).await?.keeping(asked.bytes());
             let (sender, receiver) = oneshot::channel();
             local.submit(ready, held.reservation, shelf.as_ref(), sender);

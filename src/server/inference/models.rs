@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use super::VERSION;
 use crate::{
-    catalog::{Port, Recipe},
-    engine::Engine,
+    catalog::{Port, Runnable, Snapshot},
     error::{Reason, Result, ensure, error, quoted},
     metrics::OpLabel,
     tensor::{Dtype, companions},
@@ -13,12 +12,12 @@ use crate::{
 
 pub enum Model {
     Op(OpLabel),
-    Recipe(Arc<Recipe>),
+    Recipe(Arc<Runnable>),
 }
 
 impl Model {
     /// An op hides a recipe of the same name.
-    pub fn find(engine: &Engine, name: &str, version: &str) -> Result<Self> {
+    pub fn find(catalog: &Snapshot, name: &str, version: &str) -> Result<Self> {
         ensure!(
             version.is_empty() || version == VERSION,
             NotFound,
@@ -27,7 +26,7 @@ impl Model {
         if let Some(op) = OpLabel::OPS.into_iter().find(|op| op.name() == name) {
             return Ok(Self::Op(op));
         }
-        match engine.catalog.recipes.snapshot().get(name) {
+        match catalog.recipe(name) {
             Ok(recipe) => Ok(Self::Recipe(Arc::clone(recipe))),
             Err(cause) if cause.reason() != Reason::NotFound => Err(cause),
             Err(_) => Err(error!(
@@ -38,30 +37,28 @@ impl Model {
         }
     }
 
-    pub fn names(engine: &Engine) -> Vec<String> {
-        let mut names = OpLabel::OPS.map(|op| op.name().to_owned()).to_vec();
-        let recipes = engine.catalog.recipes.snapshot().items;
-        names.extend(
-            recipes.keys().filter(|name| !names.contains(name)).cloned().collect::<Vec<_>>(),
-        );
-        names
+    pub fn names(catalog: &Snapshot) -> Vec<String> {
+        let ops = OpLabel::OPS.map(|op| op.name().to_owned());
+        let recipes = catalog.recipe_names().filter(|name| !ops.contains(name));
+        ops.iter().chain(recipes).cloned().collect()
     }
 
     pub fn label(&self) -> OpLabel {
         if let Self::Op(op) = self { *op } else { OpLabel::Recipe }
     }
 
-    pub fn is_ready(&self, engine: &Engine) -> bool {
-        let Self::Recipe(recipe) = self else { return true };
-        let tables = engine.catalog.tables.snapshot();
-        recipe.tables().all(|name| tables.items.contains_key(name))
+    pub fn is_ready(catalog: &Snapshot, name: &str, version: &str) -> bool {
+        Self::find(catalog, name, version).is_ok_and(|model| match model {
+            Self::Op(_) => true,
+            Self::Recipe(runnable) => runnable.is_sound,
+        })
     }
 
     /// Its inputs and its outputs, each LoD as tensors of its own.
-    pub fn ports(&self, engine: &Engine) -> [Vec<Port>; 2] {
+    pub fn ports(&self, catalog: &Snapshot) -> [Vec<Port>; 2] {
         let ports = match self {
             Self::Op(op) => typical_ports(*op),
-            Self::Recipe(recipe) => recipe.ports(&engine.catalog.tables.snapshot().items),
+            Self::Recipe(runnable) => catalog.ports(runnable),
         };
         ports.map(|ports| ports.into_iter().flat_map(with_companions).collect())
     }

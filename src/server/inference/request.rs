@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::{datatypes, models::Model};
 use crate::{
+    catalog::Snapshot,
     engine::{DeviceKind, Draft, Engine, Wanted},
     error::{Error, Result, ensure, error, quoted},
     limits::MAX_OUTPUTS,
@@ -26,7 +27,12 @@ const BYTES_PER_VALUE: u64 = 64;
 
 type Parameters = BTreeMap<String, InferParameter>;
 
-pub fn draft(engine: &Engine, model: &Model, request: ModelInferRequest) -> Result<Draft> {
+pub fn draft(
+    engine: &Engine,
+    catalog: &Snapshot,
+    model: &Model,
+    request: ModelInferRequest,
+) -> Result<Draft> {
     let ModelInferRequest { model_name, parameters, inputs, outputs, raw_input_contents, .. } =
         request;
     let mut inputs = decode_inputs(inputs, raw_input_contents)?;
@@ -43,11 +49,11 @@ pub fn draft(engine: &Engine, model: &Model, request: ModelInferRequest) -> Resu
     }
     let is_list = |input: &Input| is_list(model, &input.name);
     let dtype = inputs.iter().find(|input| input.name == "x0").and_then(|x0| match &x0.payload {
-        Payload::Table(name) => Some(engine.catalog.tables.snapshot().get(name).ok()?.spec.dtype()),
+        Payload::Table(name) => Some(catalog.table(name).ok()?.spec.dtype()),
         _ => x0.dtype,
     });
     // A recipe may give an input of its own a name like a LoD's.
-    let is_declared = |name: &str| matches!(model, Model::Recipe(recipe) if recipe.declared().any(|input| input.0 == name));
+    let is_declared = |name: &str| matches!(model, Model::Recipe(it) if it.recipe.declared().any(|input| input.0 == name));
     let mut look_alikes: Vec<Input> = inputs
         .extract_if(.., |input| companions::is_companion(&input.name) && is_declared(&input.name))
         .collect();
@@ -90,8 +96,8 @@ pub fn draft(engine: &Engine, model: &Model, request: ModelInferRequest) -> Resu
         let Some(range) = shared_range(&output.parameters)? else { continue };
         let position = match model {
             Model::Op(_) => numbered(&output.name, "y").filter(|&at| at < MAX_OUTPUTS),
-            Model::Recipe(recipe) => {
-                recipe.program.output_names.iter().position(|name| *name == output.name)
+            Model::Recipe(runnable) => {
+                runnable.recipe.program.output_names.iter().position(|name| *name == output.name)
             }
         };
         let at = position

@@ -43,12 +43,13 @@ fn description(local: &Local) -> proto::DescribeResponse {
         max_outputs: MAX_OUTPUTS as u32,
         max_steps: MAX_STEPS as u32,
     };
+    let catalog = local.engine.catalog.snapshot();
     proto::DescribeResponse {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         devices: devices.collect(),
         limits: Some(limits),
-        tables: local.engine.catalog.tables.snapshot().items.iter().map(table).collect(),
-        recipes: local.engine.catalog.recipes.snapshot().items.iter().map(recipe).collect(),
+        tables: catalog.tables().iter().map(table).collect(),
+        recipes: catalog.declarations().map(recipe).collect(),
         shared_memory: local.engine.regions().is_ok(),
     }
 }

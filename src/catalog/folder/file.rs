@@ -1,0 +1,197 @@
+//! One entry of a watched folder: whether it is at rest, and the changes that it has been through.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Stamp,
+    events::{Activity, How, Watch},
+    lease,
+    listing::Seen,
+    version,
+};
+
+/// A changed file is read once it has had no writer, and stayed the same, for this long.
+pub const SETTLE: Duration = Duration::from_millis(500);
+/// The same, for a file that was written in place by a process whose end cannot be seen.
+const SETTLE_UNSEEN: Duration = Duration::from_secs(5);
+/// The changes that are kept beyond the scan that found them.
+const MAX_HISTORY: usize = 16;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Change {
+    pub how: How,
+    /// Turns order the changes within a folder. A writer's change begins at its open.
+    pub first_turn: u64,
+    pub last_turn: u64,
+    /// When the copy that brought it was first seen to be under way.
+    pub began: Instant,
+    pub ended: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Motion {
+    AtRest,
+    Changing,
+    BeingWritten,
+}
+
+pub struct File {
+    /// `Err` says why the entry is no file.
+    pub seen: Result<Seen, String>,
+    /// For the one scan that it is kept after it has left the folder.
+    pub is_gone: bool,
+    /// Whether it is as it was found, at the start or behind a swapped link.
+    pub is_as_found: bool,
+    pub(super) motion: Motion,
+    pub last_change: Instant,
+    /// Oldest first. A file that was there at the start has none for that.
+    pub changes: Vec<Change>,
+    pub(super) watch: Option<Watch>,
+    /// Whether whoever has it open may be writing it.
+    suspect: bool,
+    /// Whether it was written in place, and nothing has shown that the writer is done.
+    unseen_writer: bool,
+    /// In how many scans in a row another file has had its name.
+    replacements: u32,
+    /// Whether inotify told of a change at the last scan, which `stat` may show only at this one.
+    announced: bool,
+}
+
+/// What one scan knows beside the file itself.
+pub struct Moment<'a> {
+    pub now: Instant,
+    /// When the copy of this file began, if one is under way.
+    pub began: Instant,
+    pub turn: &'a mut u64,
+    /// Whether inotify hears every writer.
+    pub is_heard: bool,
+    /// Whether a swap has just put it, or another file, under its name.
+    pub is_swapped: bool,
+}
+
+impl File {
+    /// One that is not there yet.
+    pub fn absent(now: Instant) -> Self {
+        Self {
+            seen: Err(String::new()),
+            is_gone: false,
+            is_as_found: false,
+            motion: Motion::Changing,
+            last_change: now,
+            changes: Vec::new(),
+            watch: None,
+            suspect: false,
+            unseen_writer: false,
+            replacements: 0,
+            announced: false,
+        }
+    }
+
+    /// One that the first scan finds. Only its ctime tells how long it has been at rest.
+    pub fn found(seen: Result<Seen, String>, now: Instant) -> Self {
+        let age = seen.as_ref().map_or(SETTLE, |seen| seen.status.age());
+        let last_change = now.checked_sub(age.min(Duration::from_secs(3600))).unwrap_or(now);
+        Self {
+            is_as_found: true,
+            unseen_writer: seen.is_ok(),
+            seen,
+            last_change,
+            ..Self::absent(now)
+        }
+    }
+
+    pub fn stamp(&self) -> Option<Stamp> {
+        self.seen.as_ref().ok().map(|seen| seen.stamp)
+    }
+
+    pub fn last_turn(&self) -> u64 {
+        self.changes.last().map_or(0, |change| change.last_turn)
+    }
+
+    /// Whether it may be read. One that whole files are renamed over so often that it is never at
+    /// rest may be too.
+    pub fn is_whole(&self) -> bool {
+        match self.motion {
+            Motion::AtRest => true,
+            Motion::Changing => self.replacements > 1,
+            Motion::BeingWritten => false,
+        }
+    }
+
+    pub fn is_moving(&self) -> bool {
+        self.motion != Motion::AtRest
+    }
+
+    /// For a scan that does not find it. Returns whether the last did not either.
+    pub fn leave(&mut self) -> bool {
+        (self.motion, self.replacements) = (Motion::Changing, 0);
+        std::mem::replace(&mut self.is_gone, true)
+    }
+
+    pub fn observe(&mut self, mut seen: Result<Seen, String>, heard: &Activity, at: Moment<'_>) {
+        let (mut replaced, mut rewritten) = (false, false);
+        match (&self.seen, &mut seen) {
+            (Ok(old), Ok(new)) if old.stamp.inode == new.stamp.inode => {
+                rewritten = !old.stamp.looks_like(new.stamp)
+                    || heard.closed_by_writer
+                    || (!at.is_heard && new.status.suggests_a_write_since(old.status));
+                new.stamp.rewrites = old.stamp.rewrites + u64::from(rewritten);
+            }
+            (_, Ok(_)) => replaced = true,
+            (_, Err(_)) => {}
+        }
+        let broke = seen.is_err() && self.seen.as_ref().err() != seen.as_ref().err();
+        let changed = replaced || rewritten || broke || self.is_gone || !heard.changes.is_empty();
+        (self.seen, self.is_gone) = (seen, false);
+
+        if replaced || rewritten {
+            self.unseen_writer = rewritten && !heard.closed_by_writer && !heard.times_set;
+        }
+        let is_fresh = self.seen.as_ref().is_ok_and(|it| it.stamp.is_last_change(it.status));
+        let may_be_written = if replaced { is_fresh } else { rewritten || self.suspect };
+        self.suspect = heard.opens > 0 && (heard.is_new || may_be_written);
+        self.replacements = if replaced { self.replacements.saturating_add(1) } else { 0 };
+        self.is_as_found = at.is_swapped || (self.is_as_found && !changed);
+        if changed || at.is_swapped {
+            (self.last_change, self.motion) = (at.now, Motion::Changing);
+        }
+        if self.is_moving() {
+            self.settle(at.now);
+        }
+        let shown = if replaced { How::Replaced } else { How::Touched };
+        self.record(heard, (replaced || rewritten).then_some(shown), at);
+    }
+
+    fn settle(&mut self, now: Instant) {
+        let leased = self.seen.as_ref().ok().and_then(|seen| {
+            let user = rustix::process::geteuid();
+            (user.is_root() || user.as_raw() == seen.status.owner).then_some(())?;
+            lease::has_writer(&version::open(&seen.real).ok()?)
+        });
+        let has_writer = leased.unwrap_or(self.suspect);
+        // The wait starts at the scan that finds the writer gone, so that its close has been heard by the end.
+        if has_writer || self.motion == Motion::BeingWritten {
+            self.last_change = now;
+        }
+        let wait = if self.unseen_writer && leased.is_none() { SETTLE_UNSEEN } else { SETTLE };
+        self.motion = match (has_writer, now - self.last_change >= wait) {
+            (true, _) => Motion::BeingWritten,
+            (false, true) => Motion::AtRest,
+            (false, false) => Motion::Changing,
+        };
+    }
+
+    /// Takes the changes that inotify told of, or else the one that `stat` shows.
+    fn record(&mut self, heard: &Activity, shown: Option<How>, at: Moment<'_>) {
+        self.changes.drain(..self.changes.len().saturating_sub(MAX_HISTORY));
+        let (began, ended) = (at.began, at.now);
+        let change =
+            |(how, first_turn, last_turn)| Change { how, first_turn, last_turn, began, ended };
+        self.changes.extend(heard.changes.iter().copied().map(change));
+        let was_announced = std::mem::replace(&mut self.announced, !heard.changes.is_empty());
+        if let Some(how) = shown.filter(|_| !was_announced && !self.announced) {
+            *at.turn += 1;
+            self.changes.push(change((how, *at.turn, *at.turn)));
+        }
+    }
+}
