@@ -119,16 +119,16 @@ impl Planner<'_> {
                     }
                 }
             };
-            plan.faults.extend(change.as_ref().err().cloned());
+            plan.faults.extend(change.as_ref().err().map(|fault| Fault::clone(fault)));
             if served.is_none() {
-                let fault = change.as_ref().err().cloned();
+                let fault = change.as_ref().err().map(|fault| Fault::clone(fault));
                 plan.absent[Kind::Table as usize].entry(name.clone()).or_insert(fault);
             }
             let group = groups.of(Kind::Table, files);
             group.replaces |= served.is_some();
             match change {
                 Ok(table) => group.edit.tables.push((name, table)),
-                Err(fault) => group.blockers.push(fault),
+                Err(fault) => group.blockers.push(*fault),
             }
         }
         plan.idle_faults.extend(found.clashes);
@@ -143,12 +143,12 @@ impl Planner<'_> {
         name: &str,
         source: Source,
         plan: &mut Plan,
-    ) -> Result<HeldTable, Fault> {
+    ) -> Result<HeldTable, Box<Fault>> {
         if let Some(failed) = self.failed.get(name).filter(|it| it.source.has_bytes_of(&source)) {
             let cause = format_args!("table {}: {}", quoted(name), failed.cause);
             let fault = Fault::new(self.tables, &source.rows.file.name, failed.level, cause);
             if !failed.retry.is_some_and(|retry| retry.is_over(self.now)) {
-                return Err(fault);
+                return Err(Box::new(fault));
             }
             if self.state.table(name).is_none() {
                 plan.absent[Kind::Table as usize].insert(name.to_owned(), Some(fault.clone()));

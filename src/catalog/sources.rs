@@ -40,7 +40,7 @@ pub enum Wanted {
     From(Box<Source>),
     Nothing,
     /// It stays as it is. With the files that it would be read from.
-    Held(Fault, Vec<Name>),
+    Held(Box<Fault>, Vec<Name>),
 }
 
 /// A file that has, or last had, a tensor of some name.
@@ -133,7 +133,7 @@ impl<'a> Sources<'a> {
         for (name, claims) in claims {
             let mut files = Vec::new();
             let wanted = self.source(&name, claims, &unread, &mut files, &mut found);
-            found.tables.insert(name, wanted.unwrap_or_else(|fault| Wanted::Held(*fault, files)));
+            found.tables.insert(name, wanted.unwrap_or_else(|fault| Wanted::Held(fault, files)));
         }
         found
     }
