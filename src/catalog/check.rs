@@ -3,7 +3,7 @@
 use std::{collections::HashSet, path::Path, sync::Arc, time::Instant};
 
 use super::{
-    Folders, Kind, Recipe, Snapshot, TableLoader, folder::Name, keeper::Keeper, report::PATIENCE,
+    Folders, Kind, Recipe, Snapshot, TableLoader, folder::Name, keeper::Keeper, pairs::PAIR_WINDOW,
 };
 
 pub struct Report {
@@ -17,7 +17,7 @@ pub fn load(folders: &Folders, loader: Arc<TableLoader>) -> Report {
     let (mut keeper, start) = (Keeper::new(folders, loader, false), Instant::now());
     // The second scan is told that the time has passed for which a server lets files settle.
     keeper.scan(start);
-    let now = start + PATIENCE;
+    let now = start + PAIR_WINDOW;
     keeper.scan(now);
     keeper.run_to_rest(now);
 

@@ -20,7 +20,7 @@ use super::{
     readiness,
     report::{PATIENCE, Reporter, Warning},
     snapshot::{Causes, Snapshot},
-    state::{Edit, State},
+    state::{Edit, RemovedKeys, State},
 };
 use crate::{
     error::{Error, Reason},
@@ -32,6 +32,7 @@ pub struct Keeper {
     tables: Folder<Contents>,
     recipes: Folder<Recipe>,
     pairs: Pairs,
+    removed_keys: RemovedKeys,
     failed: HashMap<String, Failed>,
     swapped_together: bool,
     state: State,
@@ -68,6 +69,7 @@ impl Keeper {
             tables: Folder::new(folders.of(Kind::Table), with_events),
             recipes: Folder::new(folders.of(Kind::Recipe), with_events),
             pairs: Pairs::default(),
+            removed_keys: RemovedKeys::default(),
             failed: HashMap::new(),
             swapped_together: false,
             state: State::default(),
@@ -196,6 +198,7 @@ impl Keeper {
             tables: &self.tables,
             recipes: &self.recipes,
             state: &self.state,
+            removed_keys: &self.removed_keys,
             failed: &self.failed,
             table_memory: self.loader.budget().limit(),
             served_bytes: self.state.tables.values().map(|table| table.source.held_bytes()).sum(),
@@ -219,6 +222,7 @@ impl Keeper {
     fn apply(&mut self, edit: &Edit) -> bool {
         let Ok(undo) = self.state.apply(edit) else { return false };
         self.reporter.served(edit, &undo);
+        self.removed_keys.record(edit, &undo);
         for (kind, name) in edit.names() {
             self.causes.absent[kind as usize].remove(name);
         }

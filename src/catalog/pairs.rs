@@ -19,6 +19,8 @@ use crate::formats::Contents;
 
 /// How long a half waits for a copy of the other to begin.
 pub const PAIR_WINDOW: Duration = Duration::from_secs(30);
+/// Changes no further apart than this come from one hand.
+const AT_ONCE: Duration = SETTLE.saturating_mul(2);
 const MIN_DOUBT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +37,8 @@ enum State {
     Lone {
         half: Half,
         since: Instant,
+        /// The last moment for a write to the other to begin. A touch of it has the whole window.
+        until: Instant,
     },
     /// With the change that completed it, and how long the first half had waited for that.
     Matched {
@@ -44,6 +48,7 @@ enum State {
     },
     /// A half waited, and then both changed at once. Either that was a whole push, which took the
     /// waiting half's place, or one push ended as the next began. Only a fourth change would tell.
+    /// So too when a start finds one half much newer than the other.
     Doubtful {
         half: Half,
         since: Instant,
@@ -55,11 +60,14 @@ pub enum Verdict {
     OneVersion,
     /// It will soon be known.
     Changing,
-    /// This half has changed, and the other has not. If `expired`, a change to the other is too late.
-    Lone {
-        half: Half,
-        expired: bool,
-    },
+    /// This half has changed, and the other has not.
+    Lone(Half, Other),
+}
+
+pub enum Other {
+    Awaited,
+    BeingCopied,
+    TooLate,
 }
 
 struct Pair {
@@ -73,10 +81,10 @@ struct Pair {
 pub struct Pairs(HashMap<[Name; 2], Pair>);
 
 impl Pairs {
-    /// Counts a scan's changes. Two files that are both behind a swapped link belong together.
+    /// Counts a scan's changes. Two files that one swap has brought belong together.
     pub fn update(&mut self, folder: &Folder<Contents>, swapped: bool, now: Instant) {
         self.0.retain(|names, pair| {
-            if swapped && are_as_found(folder, names) {
+            if swapped && as_found(folder, names).is_some() {
                 pair.state = State::Found;
             }
             pair.update(folder, names, now);
@@ -95,18 +103,21 @@ impl Pairs {
         now: Instant,
     ) -> Verdict {
         let pair = self.0.entry(names.clone()).or_insert_with(|| {
-            let state = if are_as_found(folder, &names) { State::Found } else { State::Confirmed };
+            let state = as_found(folder, &names).map_or(State::Confirmed, State::found);
             Pair { state, counted: served }
         });
-        if on_trust {
+        if on_trust && as_found(folder, &names).is_none() {
             pair.state = State::Found;
         }
         pair.update(folder, &names, now);
         match pair.state {
             State::Confirmed => Verdict::OneVersion,
-            State::Lone { half, since } => {
-                let is_coming = folder.is_copying(&names[1 - half as usize]);
-                Verdict::Lone { half, expired: now > since + PAIR_WINDOW && !is_coming }
+            State::Lone { half, .. } if folder.is_copying(&names[1 - half as usize]) => {
+                Verdict::Lone(half, Other::BeingCopied)
+            }
+            State::Lone { half, since, .. } => {
+                let is_late = now > since + PAIR_WINDOW;
+                Verdict::Lone(half, if is_late { Other::TooLate } else { Other::Awaited })
             }
             State::Found | State::Matched { .. } | State::Doubtful { .. } => Verdict::Changing,
         }
@@ -118,8 +129,10 @@ impl Pairs {
     }
 }
 
-fn are_as_found(folder: &Folder<Contents>, names: &[Name; 2]) -> bool {
-    names.iter().all(|name| folder.file(name).is_some_and(|file| file.is_as_found))
+/// The two files, if they were found together and neither has changed since.
+fn as_found<'a>(folder: &'a Folder<Contents>, names: &[Name; 2]) -> Option<[&'a File; 2]> {
+    let [rows, keys] = [folder.file(&names[0])?, folder.file(&names[1])?];
+    (rows.found_in? == keys.found_in?).then_some([rows, keys])
 }
 
 impl Pair {
@@ -148,34 +161,58 @@ impl Pair {
 }
 
 impl State {
+    /// A start may fall between the halves of a push, and only the files' own times show that.
+    fn found(files: [&File; 2]) -> Self {
+        let [Ok(rows), Ok(keys)] = files.map(|file| &file.seen) else { return Self::Found };
+        let mut halves = [(Half::Rows, rows), (Half::Keys, keys)];
+        halves.sort_by_cached_key(|(_, seen)| seen.status.age());
+        let [(half, newer), (_, older)] = halves;
+        // A copy may have begun long before it ended.
+        let born = newer.stamp.since_birth().filter(|&born| born <= older.status.age() + AT_ONCE);
+        let gap = older.status.age().saturating_sub(born.unwrap_or(newer.status.age()));
+        let file = files[half as usize];
+        match file.found_in == Some(0) && gap >= AT_ONCE {
+            true => Self::doubtful(half, file.last_change, gap),
+            false => Self::Found,
+        }
+    }
+
+    fn doubtful(half: Half, since: Instant, gap: Duration) -> Self {
+        Self::Doubtful { half, since, wait: (2 * gap).clamp(MIN_DOUBT, PAIR_WINDOW) }
+    }
+
     fn after(self, changed: Half, change: Change) -> Self {
-        let lone = Self::Lone { half: changed, since: change.ended };
-        match self {
-            Self::Found => self,
-            Self::Confirmed => lone,
-            Self::Lone { half, since } | Self::Doubtful { half, since, .. } => {
-                let gap = change.began.saturating_duration_since(since);
-                match changed != half && gap <= PAIR_WINDOW {
-                    true => Self::Matched { half: changed, change, gap },
-                    false
-                        if change.how == How::Touched && matches!(self, Self::Doubtful { .. }) =>
-                    {
-                        self
-                    }
-                    false => lone,
-                }
+        // A stray touch must not pair with the first half of the next push.
+        let is_write = matches!(change.how, How::Replaced | How::Rewritten);
+        let until = change.ended + if is_write { PAIR_WINDOW } else { AT_ONCE };
+        let lone = |until| Self::Lone { half: changed, since: change.ended, until };
+        let pair_with = |since: Instant, deadline: Instant| {
+            let gap = change.began.saturating_duration_since(since);
+            match change.began <= if is_write { deadline } else { since + PAIR_WINDOW } {
+                true => Self::Matched { half: changed, change, gap },
+                false => lone(until),
             }
+        };
+        match self {
+            Self::Confirmed => lone(until),
+            Self::Found => self,
+            _ if change.how == How::Opened => self,
+            Self::Lone { half, since, until } if changed != half => pair_with(since, until),
+            Self::Lone { until: earlier, .. } => lone(until.max(earlier)),
+            Self::Doubtful { half, since, .. } if changed != half => {
+                pair_with(since, since + PAIR_WINDOW)
+            }
+            Self::Doubtful { .. } | Self::Matched { .. } if !is_write => self,
+            Self::Doubtful { .. } => lone(until),
             Self::Matched { half, change: last, gap } => {
                 let was_under_way = changed == half || change.first_turn < last.last_turn;
-                let at_once = change.began <= last.ended + 2 * SETTLE;
+                let at_once = change.began <= last.ended + AT_ONCE;
                 match change.how {
-                    How::Touched => self,
                     How::Rewritten if was_under_way => self,
-                    _ if changed != half && at_once && gap >= 2 * SETTLE => {
-                        let wait = (2 * gap).clamp(MIN_DOUBT, PAIR_WINDOW);
-                        Self::Doubtful { half: changed, since: change.ended, wait }
+                    _ if changed != half && at_once && gap >= AT_ONCE => {
+                        Self::doubtful(changed, change.ended, gap)
                     }
-                    _ => lone,
+                    _ => lone(until),
                 }
             }
         }

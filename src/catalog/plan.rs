@@ -15,7 +15,7 @@ use super::{
     pairs::Pairs,
     report::Warning,
     sources::{self, Sources, Wanted},
-    state::{Breakage, Edit, HeldRecipe, HeldTable, Source, State},
+    state::{Breakage, Edit, HeldRecipe, HeldTable, RemovedKeys, Source, State},
 };
 use crate::{error::quoted, formats::Contents};
 
@@ -32,6 +32,7 @@ pub struct Planner<'a> {
     pub tables: &'a Folder<Contents>,
     pub recipes: &'a Folder<Recipe>,
     pub state: &'a State,
+    pub removed_keys: &'a RemovedKeys,
     pub failed: &'a HashMap<String, Failed>,
     pub table_memory: u64,
     pub served_bytes: u64,
@@ -93,8 +94,8 @@ impl Planner<'_> {
         }
         plan.faults.extend(folder.own_files().filter_map(|it| sources::fault_of(folder, it.0)));
         let unkeyed = self.recipe_files().flat_map(Recipe::unkeyed_tables).collect();
-        let (on_trust, now) = (self.on_trust, self.now);
-        let found = Sources { folder, state, pairs, unkeyed, on_trust, now }.find();
+        let Self { removed_keys, on_trust, now, .. } = *self;
+        let found = Sources { folder, state, pairs, removed_keys, unkeyed, on_trust, now }.find();
         for (name, wanted) in found.tables {
             let served = state.tables.get(&name);
             let names = |source: &Source| source.files().map(|file| file.name.clone()).collect();

@@ -1,7 +1,7 @@
 //! Finds the tensors that each table is to be read from, or why that is not safe.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fs,
     path::Path,
     time::Instant,
@@ -11,8 +11,8 @@ use super::{
     Kind,
     fault::{Fault, Level},
     folder::{Content, File, Folder, Name, Standing, names},
-    pairs::{Half, PAIR_WINDOW, Pairs, Verdict},
-    state::{Part, Source, State},
+    pairs::{Half, Other, PAIR_WINDOW, Pairs, Verdict},
+    state::{Part, RemovedKeys, Source, State},
 };
 use crate::{
     error::quoted,
@@ -55,6 +55,7 @@ pub struct Sources<'a> {
     pub folder: &'a Folder<Contents>,
     pub state: &'a State,
     pub pairs: &'a mut Pairs,
+    pub removed_keys: &'a RemovedKeys,
     /// The tables that some recipe declares to have no keys.
     pub unkeyed: BTreeSet<&'a str>,
     /// Whether a pair that is not yet served is taken as a restart would take it.
@@ -96,14 +97,25 @@ fn sole_tensor(file: &Name) -> Option<String> {
     Some(stem.to_string_lossy().into_owned())
 }
 
+/// Where keys might be that no header shows.
+#[derive(Default)]
+struct Unknown<'a> {
+    /// The files whose tensors have never been known.
+    files: Vec<Name>,
+    /// How many files each set of shards has in the folder.
+    shards: HashMap<(&'a str, usize), usize>,
+}
+
 impl<'a> Sources<'a> {
     pub fn find(mut self) -> Found {
         let mut found = Found::default();
         let mut claims = BTreeMap::<String, Claims<'a>>::new();
         claims.extend(self.state.tables.keys().map(|name| (name.clone(), Claims::default())));
-        // The files whose tensors have never been known, and so might be any table's keys.
-        let mut unread: Vec<Name> = Vec::new();
+        let mut unknown = Unknown::default();
         for (file, contents) in self.folder.own_files() {
+            if let Some(set) = names::shard_set(file) {
+                *unknown.shards.entry(set).or_default() += 1;
+            }
             let mut claim = |name: &str, entry| match name.strip_suffix(KEYS) {
                 Some(table) => {
                     claims.entry(table.into()).or_default().keys.push(Claim { file, entry })
@@ -113,7 +125,7 @@ impl<'a> Sources<'a> {
             let Some(contents) = contents else {
                 match sole_tensor(file) {
                     Some(name) => claim(&name, None),
-                    None => unread.push(file.clone()),
+                    None => unknown.files.push(file.clone()),
                 }
                 continue;
             };
@@ -126,13 +138,13 @@ impl<'a> Sources<'a> {
                 found.warnings.push((file.clone(), format!("{} is left out: {why}", quoted(name))));
             }
         }
-        found.unread = unread.iter().find_map(|file| fault_of(self.folder, file));
+        found.unread = unknown.files.iter().find_map(|file| fault_of(self.folder, file));
         let copies = self.folder.copies().filter(|name| self.folder.file(name).is_none());
-        unread.extend(copies.map(Name::from));
+        unknown.files.extend(copies.map(Name::from));
 
         for (name, claims) in claims {
             let mut files = Vec::new();
-            let wanted = self.source(&name, claims, &unread, &mut files, &mut found);
+            let wanted = self.source(&name, claims, &unknown, &mut files, &mut found);
             found.tables.insert(name, wanted.unwrap_or_else(|fault| Wanted::Held(fault, files)));
         }
         found
@@ -142,7 +154,7 @@ impl<'a> Sources<'a> {
         &mut self,
         name: &str,
         claims: Claims<'a>,
-        unread: &[Name],
+        unknown: &Unknown<'_>,
         files: &mut Vec<Name>,
         found: &mut Found,
     ) -> Result<Wanted, Box<Fault>> {
@@ -170,7 +182,7 @@ impl<'a> Sources<'a> {
         }
         match &source.keys {
             Some(keys) => self.check_keys(&source.rows, keys)?,
-            None => self.check_unkeyed(name, &source.rows, served, unread)?,
+            None => self.check_unkeyed(name, &source.rows, served, unknown)?,
         }
         Ok(Wanted::From(Box::new(source)))
     }
@@ -317,14 +329,16 @@ impl<'a> Sources<'a> {
                 let cause = format_args!("it or {} may still be changing", names[1].display());
                 Err(self.fault(&names[0], Level::Waiting, cause))
             }
-            Verdict::Lone { half, expired } => {
+            Verdict::Lone(half, awaited) => {
                 let (own, other) = (&names[half as usize], names[1 - half as usize].display());
                 let has = if half == Half::Rows { "keys" } else { "rows" };
-                let when = if expired { "did not follow in time" } else { "has not" };
-                let cause = format_args!(
-                    "it has changed, but {other}, which has its {has}, {when}; \
-                     write both files, or touch both if they belong together"
-                );
+                let advice = "write both files, or touch both if they belong together";
+                let why = match awaited {
+                    Other::Awaited => format!("has not; {advice}"),
+                    Other::BeingCopied => "is still being copied".to_owned(),
+                    Other::TooLate => format!("did not follow in time; {advice}"),
+                };
+                let cause = format_args!("it has changed, but {other}, which has its {has}, {why}");
                 Err(self.fault(own, Level::Held, cause))
             }
         }
@@ -351,7 +365,7 @@ impl<'a> Sources<'a> {
         name: &str,
         rows: &Part,
         served: Option<&Source>,
-        unread: &[Name],
+        unknown: &Unknown<'_>,
     ) -> Result<(), Box<Fault>> {
         let own = &rows.file.name;
         if self.unkeyed.contains(name) {
@@ -359,10 +373,11 @@ impl<'a> Sources<'a> {
         }
         let is_new = |file: &File| self.now < file.last_change + PAIR_WINDOW;
         let is_recent = served.is_none() && self.folder.file(own).is_some_and(is_new);
-        for other in unread {
+        for other in &unknown.files {
             let may_have_keys = match sole_tensor(other) {
                 Some(tensor) => tensor.strip_suffix(KEYS) == Some(name),
                 None if names::family(other) == names::family(own) => other != own,
+                None if served.is_none() && other.to_string_lossy().contains("keys") => true,
                 None => is_recent && self.folder.is_copying(other),
             };
             if may_have_keys {
@@ -372,13 +387,26 @@ impl<'a> Sources<'a> {
                 return Err(self.fault(own, Level::Waiting, cause));
             }
         }
-        let Some(keys) = served.and_then(|served| served.keys.as_ref()) else { return Ok(()) };
-        let cause = format_args!(
-            "table {} has lost the keys that {} had, and would take ids for row numbers; \
-             put them back, or declare keyed = false in a recipe",
-            quoted(name),
-            keys.file.name.display()
-        );
-        Err(self.fault(own, Level::Held, cause))
+        let had_keys = match served {
+            Some(served) => served.keys.as_ref().map(|keys| &keys.file.name),
+            None => self.removed_keys.file_of(name),
+        };
+        let lacks_shards = |set: &(&str, usize)| served.is_none() && unknown.shards[set] < set.1;
+        let cause = match (had_keys, names::shard_set(own).filter(lacks_shards)) {
+            (Some(keys), _) => format!(
+                "table {} has lost the keys that {} had, and would take ids for row numbers; put them back",
+                quoted(name),
+                keys.display()
+            ),
+            (None, Some(set)) => format!(
+                "the folder has {} of its {} shards, and another may have the keys of {}; bring the rest",
+                unknown.shards[&set],
+                set.1,
+                quoted(name)
+            ),
+            (None, None) => return Ok(()),
+        };
+        let cause = format_args!("{cause}, or declare keyed = false in a recipe");
+        Err(self.fault(own, if is_recent { Level::Waiting } else { Level::Held }, cause))
     }
 }

@@ -54,6 +54,11 @@ pub struct State {
     pub swaps: [u64; 2],
 }
 
+/// The tables that had keys when they were removed, each with its keys' file. Deleting a table and
+/// copying it anew must not serve its rows before its keys have come.
+#[derive(Default)]
+pub struct RemovedKeys(BTreeMap<String, Name>);
+
 /// A working recipe that an edit would break.
 pub struct Breakage {
     pub name: String,
@@ -70,6 +75,26 @@ impl Source {
     /// Whether the two are read from the same versions of the same files, under whatever names.
     pub fn has_bytes_of(&self, other: &Self) -> bool {
         self.files().map(|file| file.stamp).eq(other.files().map(|file| file.stamp))
+    }
+}
+
+impl RemovedKeys {
+    const MAX_NAMES: usize = 65_536;
+
+    pub fn record(&mut self, edit: &Edit, undo: &Edit) {
+        for ((name, new), (_, old)) in edit.tables.iter().zip(&undo.tables) {
+            match (new, old.as_ref().and_then(|old| old.source.keys.as_ref())) {
+                (None, Some(keys)) => self.0.insert(name.clone(), keys.file.name.clone()),
+                _ => self.0.remove(name),
+            };
+            if self.0.len() > Self::MAX_NAMES {
+                self.0.pop_first();
+            }
+        }
+    }
+
+    pub fn file_of(&self, table: &str) -> Option<&Name> {
+        self.0.get(table)
     }
 }
 

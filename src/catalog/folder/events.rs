@@ -19,11 +19,16 @@ use super::Name;
 pub enum How {
     /// Another file took its name.
     Replaced,
-    /// A writer closed it.
+    /// It was written in place, or may have been.
     Rewritten,
-    /// Its times changed, and nothing says that its bytes did.
+    /// Its times were set to the present.
     Touched,
+    /// It was opened for writing, and `stat` shows no change.
+    Opened,
 }
+
+/// For how many scans a count of opens that may be too high is believed.
+const UNSURE_SCANS: u32 = 60;
 
 /// What has happened to one file since the last scan.
 #[derive(Clone, Default)]
@@ -37,7 +42,14 @@ pub struct Activity {
     /// Each with the turn at which it began, and the turn at which it was over.
     pub changes: Vec<(How, u64, u64)>,
     /// The turn at which `opens` last left zero.
-    opened: u64,
+    pub opened: u64,
+    /// Whether it has been opened since it was created. With no watch of its own yet, `opens` may be too low.
+    pub is_uncounted: bool,
+    /// Whether it was created since the last scan, under this name or another.
+    is_unwatched: bool,
+    has_creator: bool,
+    /// The scans after which `opens` is given up, if it may be too high.
+    unsure_for: Option<u32>,
 }
 
 /// A file's own watch, which follows it through links of either kind.
@@ -48,8 +60,8 @@ pub struct Events {
     folder: Option<Watch>,
     by_name: HashMap<Name, Activity>,
     by_watch: HashMap<Watch, Activity>,
-    /// The cookie and the opens of the last file to leave its name.
-    moving: (u32, u32),
+    /// The last file to leave its name, with the event's cookie.
+    moving: (u32, Activity),
 }
 
 impl Events {
@@ -124,10 +136,11 @@ impl Events {
         for (watch, _) in unused.collect::<Vec<_>>() {
             self.remove(watch);
         }
-        self.by_name.retain(|_, activity| activity.opens > 0);
+        self.by_name.retain(|_, activity| activity.opens > 0 && activity.unsure_for != Some(0));
         for activity in self.by_name.values_mut().chain(self.by_watch.values_mut()) {
-            let Activity { opens, is_new, opened, .. } = *activity;
-            *activity = Activity { opens, is_new, opened, ..Activity::default() };
+            let Activity { opens, is_new, opened, unsure_for, .. } = *activity;
+            let unsure_for = unsure_for.map(|scans| scans - 1);
+            *activity = Activity { opens, is_new, opened, unsure_for, ..Activity::default() };
         }
     }
 
@@ -142,29 +155,50 @@ fn file_flags() -> WatchFlags {
 }
 
 impl Activity {
-    fn record(&mut self, flags: ReadFlags, cookie: u32, turn: u64, moving: &mut (u32, u32)) {
+    fn record(&mut self, flags: ReadFlags, cookie: u32, turn: u64, moving: &mut (u32, Self)) {
         if flags.contains(ReadFlags::OPEN) {
             if self.opens == 0 {
                 (self.opened, self.times_set) = (turn, false);
             }
             self.opens += 1;
+            self.is_uncounted |= self.is_unwatched;
         } else if flags.contains(ReadFlags::ATTRIB) {
             self.times_set = true;
         } else if flags.contains(ReadFlags::CLOSE_WRITE) {
             // `touch` opens a file for writing, sets its times and closes it.
             let how = if self.times_set { How::Touched } else { How::Rewritten };
             self.changes.push((how, if self.opens > 0 { self.opened } else { turn }, turn));
-            (self.opens, self.closed_by_writer) = (self.opens.saturating_sub(1), true);
+            (self.has_creator, self.closed_by_writer) = (false, true);
+            self.close();
         } else if flags.contains(ReadFlags::CLOSE_NOWRITE) {
-            self.opens = self.opens.saturating_sub(1);
+            // This reader's open may have been merged with that of the creator, who has not closed it.
+            self.opens = self.opens.max(2 * u32::from(self.has_creator));
+            self.close();
         } else if flags.intersects(ReadFlags::MOVED_FROM | ReadFlags::DELETE) {
-            *moving = (cookie, std::mem::take(&mut self.opens));
+            *moving = (cookie, self.clone());
+            self.opens = 0;
         } else if flags.intersects(ReadFlags::MOVED_TO | ReadFlags::CREATE) {
             let created = flags.contains(ReadFlags::CREATE);
-            self.opens = if !created && moving.0 == cookie { moving.1 } else { 0 };
-            (self.is_new, self.closed_by_writer) = (created || self.opens > 0, false);
-            self.opened = turn;
-            self.changes.push((How::Replaced, turn, turn));
+            let mut changes = std::mem::take(&mut self.changes);
+            changes.push((How::Replaced, turn, turn));
+            let was = match !created && moving.0 == cookie && moving.1.opens > 0 {
+                true => Self { is_new: true, ..std::mem::take(&mut moving.1) },
+                false => Self {
+                    is_new: created,
+                    is_unwatched: created,
+                    has_creator: created,
+                    ..Self::default()
+                },
+            };
+            *self = Self { changes, opened: turn, closed_by_writer: false, ..was };
+        }
+    }
+
+    fn close(&mut self) {
+        self.opens = self.opens.saturating_sub(1);
+        // Until the file has its own watch, this event may stand for several.
+        if self.is_unwatched || self.opens == 0 {
+            self.unsure_for = (self.opens > 0).then_some(UNSURE_SCANS);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    Stamp,
+    Stamp, Status,
     events::{Activity, How, Watch},
     lease,
     listing::Seen,
@@ -14,6 +14,8 @@ use super::{
 pub const SETTLE: Duration = Duration::from_millis(500);
 /// The same, for a file that was written in place by a process whose end cannot be seen.
 const SETTLE_UNSEEN: Duration = Duration::from_secs(5);
+/// More than a tick of the clock that a local file system's times come from.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
 /// The changes that are kept beyond the scan that found them.
 const MAX_HISTORY: usize = 16;
 
@@ -40,8 +42,8 @@ pub struct File {
     pub seen: Result<Seen, String>,
     /// For the one scan that it is kept after it has left the folder.
     pub is_gone: bool,
-    /// Whether it is as it was found, at the start or behind a swapped link.
-    pub is_as_found: bool,
+    /// The swap that it was found behind, or 0 for the start, if it has not changed since.
+    pub found_in: Option<u64>,
     pub(super) motion: Motion,
     pub last_change: Instant,
     /// Oldest first. A file that was there at the start has none for that.
@@ -51,6 +53,12 @@ pub struct File {
     suspect: bool,
     /// Whether it was written in place, and nothing has shown that the writer is done.
     unseen_writer: bool,
+    /// Whether it was created in place, by writers who may not all have been counted.
+    uncounted_writer: bool,
+    /// As it was when it was last at rest, if any write since then must have moved its ctime.
+    rested: Option<Status>,
+    /// Where the change began that `stat` showed at the last scan.
+    showing: Option<u64>,
     /// In how many scans in a row another file has had its name.
     replacements: u32,
     /// Whether inotify told of a change at the last scan, which `stat` may show only at this one.
@@ -65,8 +73,8 @@ pub struct Moment<'a> {
     pub turn: &'a mut u64,
     /// Whether inotify hears every writer.
     pub is_heard: bool,
-    /// Whether a swap has just put it, or another file, under its name.
-    pub is_swapped: bool,
+    /// The swap that has just put it, or another file, under its name.
+    pub swap: Option<u64>,
 }
 
 impl File {
@@ -75,13 +83,16 @@ impl File {
         Self {
             seen: Err(String::new()),
             is_gone: false,
-            is_as_found: false,
+            found_in: None,
             motion: Motion::Changing,
             last_change: now,
             changes: Vec::new(),
             watch: None,
             suspect: false,
             unseen_writer: false,
+            uncounted_writer: false,
+            rested: None,
+            showing: None,
             replacements: 0,
             announced: false,
         }
@@ -92,7 +103,7 @@ impl File {
         let age = seen.as_ref().map_or(SETTLE, |seen| seen.status.age());
         let last_change = now.checked_sub(age.min(Duration::from_secs(3600))).unwrap_or(now);
         Self {
-            is_as_found: true,
+            found_in: Some(0),
             unseen_writer: seen.is_ok(),
             seen,
             last_change,
@@ -147,19 +158,26 @@ impl File {
         if replaced || rewritten {
             self.unseen_writer = rewritten && !heard.closed_by_writer && !heard.times_set;
         }
+        self.uncounted_writer = heard.is_uncounted || (self.uncounted_writer && !replaced);
         let is_fresh = self.seen.as_ref().is_ok_and(|it| it.stamp.is_last_change(it.status));
         let may_be_written = if replaced { is_fresh } else { rewritten || self.suspect };
         self.suspect = heard.opens > 0 && (heard.is_new || may_be_written);
         self.replacements = if replaced { self.replacements.saturating_add(1) } else { 0 };
-        self.is_as_found = at.is_swapped || (self.is_as_found && !changed);
-        if changed || at.is_swapped {
+        self.found_in = at.swap.or(self.found_in.filter(|_| !changed));
+        if changed || at.swap.is_some() {
             (self.last_change, self.motion) = (at.now, Motion::Changing);
         }
         if self.is_moving() {
             self.settle(at.now);
         }
-        let shown = if replaced { How::Replaced } else { How::Touched };
+        let in_place = if heard.times_set { How::Touched } else { How::Rewritten };
+        let shown = if replaced { How::Replaced } else { in_place };
         self.record(heard, (replaced || rewritten).then_some(shown), at);
+        if !self.is_moving() {
+            let status = self.seen.as_ref().ok().map(|seen| seen.status);
+            (self.rested, self.uncounted_writer) =
+                (status.filter(|it| it.age() > CLOCK_TICK), false);
+        }
     }
 
     fn settle(&mut self, now: Instant) {
@@ -173,7 +191,8 @@ impl File {
         if has_writer || self.motion == Motion::BeingWritten {
             self.last_change = now;
         }
-        let wait = if self.unseen_writer && leased.is_none() { SETTLE_UNSEEN } else { SETTLE };
+        let is_blind = leased.is_none() && (self.unseen_writer || self.uncounted_writer);
+        let wait = if is_blind { SETTLE_UNSEEN } else { SETTLE };
         self.motion = match (has_writer, now - self.last_change >= wait) {
             (true, _) => Motion::BeingWritten,
             (false, true) => Motion::AtRest,
@@ -184,14 +203,37 @@ impl File {
     /// Takes the changes that inotify told of, or else the one that `stat` shows.
     fn record(&mut self, heard: &Activity, shown: Option<How>, at: Moment<'_>) {
         self.changes.drain(..self.changes.len().saturating_sub(MAX_HISTORY));
-        let (began, ended) = (at.began, at.now);
-        let change =
-            |(how, first_turn, last_turn)| Change { how, first_turn, last_turn, began, ended };
-        self.changes.extend(heard.changes.iter().copied().map(change));
         let was_announced = std::mem::replace(&mut self.announced, !heard.changes.is_empty());
+        let (mut changes, showing) = (heard.changes.clone(), self.showing.take());
         if let Some(how) = shown.filter(|_| !was_announced && !self.announced) {
             *at.turn += 1;
-            self.changes.push(change((how, *at.turn, *at.turn)));
+            let opened = (heard.opens > 0).then_some(heard.opened);
+            let first = opened.or(showing).filter(|_| how == How::Rewritten).unwrap_or(*at.turn);
+            changes.push((how, first, *at.turn));
+            self.showing = Some(first);
+        }
+        for (how, first_turn, last_turn) in changes {
+            let how = self.judge(how);
+            self.changes.push(Change {
+                how,
+                first_turn,
+                last_turn,
+                began: at.began,
+                ended: at.now,
+            });
+        }
+    }
+
+    /// To inotify, `cp -p` looks like `touch`, and a mere open for writing like a write.
+    fn judge(&self, heard: How) -> How {
+        // The scan's own `stat` may be older than the event.
+        let file = self.seen.as_ref().ok().and_then(|seen| seen.real.metadata().ok());
+        match (heard, file.map(|file| (Stamp::of(&file), Status::of(&file)))) {
+            (How::Touched, Some((stamp, status))) if !stamp.is_last_change(status) => {
+                How::Rewritten
+            }
+            (How::Rewritten, Some((_, status))) if self.rested == Some(status) => How::Opened,
+            _ => heard,
         }
     }
 }

@@ -171,9 +171,10 @@ impl<T: Content> Folder<T> {
                 false => File::absent(now),
             });
             let mut is_swapped = is_another;
-            if let (Ok(new), true) = (&seen, Self::is_own(&name)) {
+            if let Ok(new) = &seen {
                 let old = file.seen.as_ref().ok();
-                is_swapped |= old.is_some_and(|old| new.is_swapped_from(old));
+                is_swapped |=
+                    Self::is_own(&name) && old.is_some_and(|old| new.is_swapped_from(old));
                 if is_first || old.is_none_or(|old| old.stamp.inode != new.stamp.inode) {
                     file.watch = self.events.as_mut().and_then(|all| all.watch_file(&new.real));
                 }
@@ -182,7 +183,8 @@ impl<T: Content> Folder<T> {
             let began = *self.copying.get(&names::family(&name)).unwrap_or(&now);
             let is_heard = self.is_heard && file.watch.is_some();
             (stirred, swapped) = (stirred || file.is_moving(), swapped || is_swapped);
-            let moment = Moment { now, began, turn: &mut self.turn, is_heard, is_swapped };
+            let swap = is_swapped.then_some(self.swaps + 1);
+            let moment = Moment { now, began, turn: &mut self.turn, is_heard, swap };
             file.observe(seen, &heard.unwrap_or_default(), moment);
         }
         self.swaps += u64::from(swapped);

@@ -9,17 +9,17 @@ pub fn is_hidden(name: &OsStr) -> bool {
     name.as_encoded_bytes().starts_with(b".")
 }
 
-/// The files that are copied as a set: `model-00001-of-00004.safetensors` and its siblings are
-/// `model`, and any other file is a set of its own.
+/// For `model-00001-of-00004.safetensors` and its siblings, `model` and 4.
+pub fn shard_set(name: &OsStr) -> Option<(&str, usize)> {
+    let (stem, _) = name.to_str()?.rsplit_once('.')?;
+    let (start, count) = stem.rsplit_once("-of-")?;
+    let (model, number) = start.rsplit_once('-')?;
+    number.parse::<usize>().and(count.parse()).ok().map(|count| (model, count))
+}
+
+/// The files that are copied as a set: a model's shards, or else any one file.
 pub fn family(name: &OsStr) -> String {
-    let name = name.to_string_lossy();
-    let is_number = |text: &str| text.parse::<u32>().is_ok();
-    let shards = name.rsplit_once('.').and_then(|(stem, _)| {
-        let (start, count) = stem.rsplit_once("-of-")?;
-        let (model, number) = start.rsplit_once('-')?;
-        (is_number(number) && is_number(count)).then_some(model)
-    });
-    shards.unwrap_or(&name).to_owned()
+    shard_set(name).map_or_else(|| name.to_string_lossy().into(), |(model, _)| model.to_owned())
 }
 
 /// The table file that this one would become, going by the names that copying tools use meanwhile:

@@ -51,6 +51,11 @@ impl Stamp {
         self.modified == status.changed
     }
 
+    /// `None` where the file system does not say.
+    pub fn since_birth(self) -> Option<Duration> {
+        self.inode.born?.elapsed().ok()
+    }
+
     /// Whether the two agree in all that `stat` shows.
     pub fn looks_like(self, other: Self) -> bool {
         self == Self { rewrites: self.rewrites, ..other }

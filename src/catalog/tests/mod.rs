@@ -15,6 +15,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use rustix::fs::{Timespec, Timestamps, UTIME_NOW, futimens};
 use tempfile::TempDir;
 
 use super::{
@@ -84,6 +85,11 @@ fn put(path: &Path, bytes: &[u8]) {
     let hidden = path.with_file_name(format!(".{}.tmp", path.file_name().unwrap().display()));
     fs::write(&hidden, bytes).unwrap();
     fs::rename(hidden, path).unwrap();
+}
+
+/// Files' times come from the real clock, not the test's.
+fn pass_a_clock_tick() {
+    std::thread::sleep(Duration::from_millis(25));
 }
 
 fn relink(link: &Path, target: impl AsRef<Path>) {
@@ -156,9 +162,10 @@ impl Scene {
 
     /// As the command does.
     fn touch(&self, file: &str) {
-        let later = fs::metadata(self.path(file)).unwrap().modified().unwrap() + SETTLE;
-        let times = fs::FileTimes::new().set_modified(later).set_accessed(later);
-        fs::File::options().write(true).open(self.path(file)).unwrap().set_times(times).unwrap();
+        pass_a_clock_tick();
+        let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+        let file = fs::File::options().write(true).open(self.path(file)).unwrap();
+        futimens(file, &Timestamps { last_access: now, last_modification: now }).unwrap();
     }
 
     fn scan(&mut self) {

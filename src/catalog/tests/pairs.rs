@@ -51,6 +51,7 @@ fn a_half_waits_for_as_long_as_the_other_is_being_copied() {
     let mut scene = paired();
     scene.put_keys(2);
     scene.copy_slowly("t.npy", npy(rows(2)), 100.0);
+    assert!(scene.faults()[0].ends_with("is still being copied"), "{:?}", scene.faults());
     scene.settles_on("t 2", &[]);
 }
 
@@ -105,6 +106,77 @@ fn a_whole_push_or_a_touch_of_both_ends_a_hold_in_either_order() {
     scene.wait(2.0);
     ["t.npy", "t.keys.npy"].into_iter().for_each(|file| scene.touch(file));
     scene.settles_on("t 3", &[]);
+}
+
+#[test]
+fn a_stray_touch_or_open_does_not_pair_with_the_next_push() {
+    let open = |scene: &Scene, file: &str| {
+        drop(fs::File::options().read(true).write(true).open(scene.path(file)).unwrap());
+    };
+    for stray in [Scene::touch, open] {
+        let mut scene = paired();
+        pass_a_clock_tick();
+        scene.wait(1.0);
+        stray(&scene, "t.npy");
+        scene.wait(3.0);
+        scene.put_keys(2);
+        scene.settles_on("t 1", &[LONE_KEYS]);
+        pass_a_clock_tick();
+        scene.wait(1.0);
+        open(&scene, "t.npy");
+        scene.settles_on("t 1", &[LONE_KEYS]);
+        scene.put_rows(2);
+        scene.settles_on("t 2", &[]);
+    }
+}
+
+#[test]
+fn a_copy_that_keeps_its_times_is_a_write_and_not_a_touch() {
+    let copy = |scene: &Scene, file: &str, tensor, seconds| {
+        let mut file = fs::File::create(scene.path(file)).unwrap();
+        std::io::Write::write_all(&mut file, &npy(tensor)).unwrap();
+        let then = std::time::UNIX_EPOCH + Duration::from_secs(seconds);
+        file.set_times(fs::FileTimes::new().set_modified(then).set_accessed(then)).unwrap();
+    };
+    let mut scene = paired();
+    copy(&scene, "t.keys.npy", keys(2), 2);
+    copy(&scene, "t.npy", rows(2), 2);
+    copy(&scene, "t.keys.npy", keys(3), 3);
+    scene.wait(3.0);
+    scene.settles_on("t 1", &[LONE_KEYS]);
+    copy(&scene, "t.npy", rows(3), 3);
+    scene.settles_on("t 3", &[]);
+}
+
+#[test]
+fn a_table_that_is_deleted_and_copied_anew_still_waits_for_its_keys() {
+    let mut scene = paired();
+    scene.put("README", vec![]);
+    ["t.npy", "t.keys.npy"].into_iter().for_each(|file| scene.remove(file));
+    scene.settles_on("", &[]);
+    scene.put_rows(2);
+    scene.wait(6.0);
+    scene.settles_on("", &["has lost the keys that t.keys.npy had"]);
+    scene.put_keys(2);
+    scene.settles_on("t 2", &[]);
+}
+
+#[test]
+fn a_swap_behind_one_half_is_a_change_to_that_half() {
+    let mut scene = Scene::new(&[("t.npy", npy(rows(1)))]);
+    let publish = |scene: &Scene, version: i64| {
+        let folder = scene.root.path().join(format!("keys-{version}"));
+        fs::create_dir(&folder).unwrap();
+        fs::write(folder.join("k.npy"), npy(keys(version))).unwrap();
+        relink(&scene.root.path().join("keys"), folder);
+    };
+    publish(&scene, 1);
+    relink(&scene.path("t.keys.npy"), "../keys/k.npy");
+    scene.settles_on("t 1", &[]);
+    publish(&scene, 2);
+    scene.settles_on("t 1", &[LONE_KEYS]);
+    scene.put_rows(2);
+    scene.settles_on("t 2", &[]);
 }
 
 #[test]

@@ -80,8 +80,31 @@ fn a_start_during_a_copy_of_one_half_waits_for_it() {
 }
 
 #[test]
-fn a_shard_that_cannot_be_read_keeps_its_siblings_from_being_served_without_keys() {
-    let rows = ("m-00001-of-00002.safetensors", bundle([("t", rows(1))]));
-    let mut scene = Scene::new(&[rows, ("m-00002-of-00002.safetensors", b"?".to_vec())]);
-    scene.settles_on("", &["m-00002-of-00002.safetensors: it is truncated"]);
+fn a_start_between_the_halves_of_a_push_waits_for_the_second() {
+    let old = [("t.npy", npy(rows(1))), ("t.keys.npy", npy(keys(1)))];
+    let [mut pushed, mut left] = [(); 2].map(|()| Scene::new(&old));
+    std::thread::sleep(Duration::from_millis(1100));
+    for (scene, version) in [(&mut pushed, 2), (&mut left, 5)] {
+        scene.put("t.keys.npy", npy(keys(version)));
+        scene.wait(3.0);
+        assert!(!scene.keeper.is_ready() && scene.versions().is_empty());
+    }
+    pushed.put("t.npy", npy(rows(2)));
+    pushed.settles_on("t 2", &[]);
+    left.wait(30.0);
+    left.settles_on("t 1", &[]);
+}
+
+#[test]
+fn rows_are_not_served_by_number_while_a_file_that_may_have_their_keys_is_broken_or_missing() {
+    let [first, second] = ["m-00001-of-00002.safetensors", "m-00002-of-00002.safetensors"];
+    for (own, other) in [(first, second), ("rows.safetensors", "keys.safetensors")] {
+        let mut scene = Scene::new(&[(own, bundle([("t", rows(1))])), (other, b"?".to_vec())]);
+        scene.settles_on("", &[&format!("{other}: it is truncated")]);
+    }
+    let mut scene = Scene::new(&[(first, bundle([("t", rows(1))]))]);
+    scene.wait(5.0);
+    scene.settles_on("", &["the folder has 1 of its 2 shards"]);
+    scene.put(second, bundle([("t.keys", keys(1))]));
+    scene.settles_on("t 1", &[]);
 }

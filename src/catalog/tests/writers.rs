@@ -26,12 +26,54 @@ fn a_file_is_not_read_while_a_writer_remains_whoever_owns_it() {
     }
 }
 
+/// The kernel gives the two opens of a file that has no watch yet as one event.
+#[test]
+fn a_new_file_is_not_read_when_one_of_two_who_opened_it_has_gone() {
+    lease::DENIED.set(true);
+    for (first_name, other_writes, pause) in
+        [("t.npy", false, 20.0), (".t.npy", false, 20.0), ("t.npy", true, 2.0)]
+    {
+        let mut scene = Scene::serving(&[]);
+        let (path, bytes) = (scene.path(first_name), npy(plain(1)));
+        let writer = fs::File::create(&path).unwrap();
+        drop(fs::File::options().read(true).write(other_writes).open(&path).unwrap());
+        writer.set_len(bytes.len() as u64).unwrap();
+        writer.write_all_at(&bytes[..bytes.len() - 8], 0).unwrap();
+        fs::rename(path, scene.path("t.npy")).unwrap();
+        scene.wait(pause);
+        assert_eq!(scene.versions(), "");
+        writer.write_all_at(&bytes, 0).unwrap();
+        drop(writer);
+        scene.wait(4.0);
+        scene.settles_on("t 1", &[]);
+    }
+}
+
+#[test]
+fn closes_that_were_heard_as_one_do_not_hold_a_file_for_ever() {
+    lease::DENIED.set(true);
+    for (open_for, delay) in [(0.0, 35.0), (1.0, 0.0)] {
+        let mut scene = Scene::serving(&[("t.npy", npy(plain(1)))]);
+        let (hidden, bytes) = (scene.path(".t.npy"), npy(plain(2)));
+        let first = fs::File::create(&hidden).unwrap();
+        first.write_all_at(&bytes, 0).unwrap();
+        // An event between the two opens keeps them apart.
+        fs::write(scene.path("README"), "").unwrap();
+        let second = fs::File::options().write(true).open(&hidden).unwrap();
+        scene.wait(open_for);
+        drop((first, second));
+        fs::rename(hidden, scene.path("t.npy")).unwrap();
+        scene.wait(delay);
+        scene.settles_on("t 2", &[]);
+    }
+}
+
 #[test]
 fn a_reader_does_not_hold_back_a_file_that_was_renamed_into_place() {
     lease::DENIED.set(true);
     let mut scene = Scene::serving(&[("t.npy", npy(plain(1)))]);
     fs::write(scene.path(".new"), npy(plain(2))).unwrap();
-    scene.touch(".new");
+    pass_a_clock_tick();
     fs::rename(scene.path(".new"), scene.path("t.npy")).unwrap();
     let _reader = fs::File::open(scene.path("t.npy")).unwrap();
     scene.settles_on("t 2", &[]);
