@@ -205,7 +205,8 @@ impl State {
             Self::Doubtful { .. } | Self::Matched { .. } if !is_write => self,
             Self::Doubtful { .. } => lone(until),
             Self::Matched { half, change: last, gap } => {
-                let was_under_way = changed == half || change.first_turn < last.last_turn;
+                let goes_on = changed == half && !change.follows_rest;
+                let was_under_way = goes_on || change.first_turn < last.last_turn;
                 let at_once = change.began <= last.ended + AT_ONCE;
                 match change.how {
                     How::Rewritten if was_under_way => self,

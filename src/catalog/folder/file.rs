@@ -28,6 +28,8 @@ pub struct Change {
     /// When the copy that brought it was first seen to be under way.
     pub began: Instant,
     pub ended: Instant,
+    /// Whether the file had come to rest since its change before.
+    pub follows_rest: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,6 +65,10 @@ pub struct File {
     replacements: u32,
     /// Whether inotify told of a change at the last scan, which `stat` may show only at this one.
     announced: bool,
+    /// Since its last change: whether it has been at rest, and whether it would have but for a writer
+    /// who cannot be seen.
+    has_rested: bool,
+    has_paused: bool,
 }
 
 /// What one scan knows beside the file itself.
@@ -95,6 +101,8 @@ impl File {
             showing: None,
             replacements: 0,
             announced: false,
+            has_rested: false,
+            has_paused: false,
         }
     }
 
@@ -175,8 +183,8 @@ impl File {
         self.record(heard, (replaced || rewritten).then_some(shown), at);
         if !self.is_moving() {
             let status = self.seen.as_ref().ok().map(|seen| seen.status);
-            (self.rested, self.uncounted_writer) =
-                (status.filter(|it| it.age() > CLOCK_TICK), false);
+            self.rested = status.filter(|it| it.age() > CLOCK_TICK);
+            (self.uncounted_writer, self.has_rested) = (false, true);
         }
     }
 
@@ -191,6 +199,7 @@ impl File {
         if has_writer || self.motion == Motion::BeingWritten {
             self.last_change = now;
         }
+        self.has_paused |= now - self.last_change >= SETTLE;
         let is_blind = leased.is_none() && (self.unseen_writer || self.uncounted_writer);
         let wait = if is_blind { SETTLE_UNSEEN } else { SETTLE };
         self.motion = match (has_writer, now - self.last_change >= wait) {
@@ -213,14 +222,11 @@ impl File {
             self.showing = Some(first);
         }
         for (how, first_turn, last_turn) in changes {
-            let how = self.judge(how);
-            self.changes.push(Change {
-                how,
-                first_turn,
-                last_turn,
-                began: at.began,
-                ended: at.now,
-            });
+            let (how, began, ended) = (self.judge(how), at.began, at.now);
+            // A writer whose open was heard after a pause is a new one.
+            let follows_rest = self.has_rested || (self.has_paused && first_turn < last_turn);
+            (self.has_rested, self.has_paused) = (false, false);
+            self.changes.push(Change { how, first_turn, last_turn, began, ended, follows_rest });
         }
     }
 

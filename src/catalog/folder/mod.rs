@@ -194,19 +194,21 @@ impl<T: Content> Folder<T> {
     }
 
     fn find_copies(&mut self, now: Instant) {
-        let families = self.files.iter().filter_map(|(name, file)| {
-            if Self::is_own(name) {
-                return file.is_moving().then(|| names::family(name));
-            }
-            let is_fresh = names::is_hidden(name) && now - file.last_change < STALLED_COPY;
-            let is_under_way = !file.is_gone && (file.is_moving() || is_fresh);
-            names::copy_of(name).filter(|_| is_under_way).map(names::family)
-        });
-        let since = |family: String| {
-            let began = *self.copying.get(&family).unwrap_or(&now);
-            (family, began)
-        };
-        self.copying = families.map(since).collect();
+        let before = std::mem::take(&mut self.copying);
+        for (name, file) in &self.files {
+            let (is_own, quiet) = (Self::is_own(name), now - file.last_change);
+            let is_fresh = names::is_hidden(name) && quiet < STALLED_COPY;
+            let target = match is_own {
+                true => Some(&**name).filter(|_| file.is_moving()),
+                false => {
+                    names::copy_of(name).filter(|_| !file.is_gone && (file.is_moving() || is_fresh))
+                }
+            };
+            let Some(family) = target.map(names::family) else { continue };
+            // A file that only waits out an unseen writer is no part of the copy that comes next.
+            let began = *before.get(&family).filter(|_| !is_own || quiet < SETTLE).unwrap_or(&now);
+            self.copying.entry(family).and_modify(|at| *at = began.min(*at)).or_insert(began);
+        }
     }
 
     /// Reads each whole file that has changed, or whose last failure is old enough.

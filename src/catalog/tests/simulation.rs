@@ -317,9 +317,10 @@ impl Drop for Simulation {
 
 #[test]
 fn every_reply_is_of_one_whole_version_and_a_sound_folder_is_served_in_the_end() {
-    let seeds: u64 = std::env::var("SEEDS").map_or(40, |count| count.parse().unwrap());
+    let seeds: u64 = std::env::var("SEEDS").map_or(50, |count| count.parse().unwrap());
     let mut changes_served = 0;
-    for seed in 0..seeds {
+    // In the two extra seeds, a half is written twice in place by a writer who cannot be seen.
+    for seed in (0..seeds).chain([125, 523]) {
         let mut simulation = Simulation::new(seed);
         simulation.run(200.0, true);
         let last = simulation.mend();
