@@ -12,9 +12,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     )?;
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
-    // The server frames its messages itself, so only the client stubs are generated.
+    // The calls that carry tensors never reach the generated servers, and keep their default stubs.
     tonic_prost_build::configure()
-        .build_server(false)
+        .generate_default_stubs(true)
         .build_transport(false)
         .bytes(".")
         .btree_map(".")

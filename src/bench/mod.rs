@@ -135,7 +135,7 @@ impl<'a, T> Batch<'a, T> {
         backend: &impl Backend<Tuning = T>,
     ) -> Result<Self> {
         let request = workload.request(sources[0].clone(), &mut generator)?;
-        let outline = op_of(&request).check(&request.inputs)?;
+        let outline = op_of(&request).check(&Tensor::borrowed(&request.inputs))?;
         let bytes =
             outline.outputs.iter().fold(0u64, |sum, output| sum.saturating_add(output.bytes()));
         ensure!(bytes > 0, "it moves no bytes");
@@ -161,8 +161,7 @@ impl<'a, T> Batch<'a, T> {
                     .filter(|buffer| buffer.len() >= bytes)
                     .map_or_else(|| pool.take(bytes), Ok)
             };
-            let (work, output, ()) =
-                prepare(stage, &[], |_| (Arc::clone(&self.primitive), ()), allocate)?;
+            let (work, output) = prepare(stage, Arc::clone(&self.primitive), allocate)?;
             works.push(work);
             outputs.push(output);
         }
@@ -171,7 +170,7 @@ impl<'a, T> Batch<'a, T> {
 }
 
 fn op_of(request: &Request) -> &Op {
-    let engine::Work::Op(op) = &request.work else { unreachable!("a workload is one op") };
+    let engine::Computation::Op(op) = &request.work else { unreachable!("a workload is one op") };
     op
 }
 

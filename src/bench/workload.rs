@@ -8,7 +8,7 @@ use crate::{
     engine::Request,
     limits::MAX_INPUTS,
     memory::{Pool, system},
-    op::{Missing, Op, PadValue, Pieces, Truncate},
+    op::{self, Missing, Op, PadValue, Pieces, Truncate},
     selftest::generate::{Generator, integers, one_level, request},
     tensor::{Dtype, Layout, Shape, Spec, Tensor},
 };
@@ -101,7 +101,10 @@ impl Workload {
         // A split's input is what a concat of its outputs would give.
         let pieces: Vec<Tensor> =
             specs.into_iter().map(|spec| Tensor::new(spec, Bytes::new())).collect();
-        Ok(Op::Concat { axis: self.axis, output_layout: None }.check(&pieces)?.outputs.into_vec())
+        Ok(Op::Concat(op::Concat { axis: self.axis, output_layout: None })
+            .check(&Tensor::borrowed(&pieces))?
+            .outputs
+            .into_vec())
     }
 
     /// A request on these sources, with indices or lengths drawn afresh.
@@ -115,32 +118,34 @@ impl Workload {
             _ => ensure!(rows > 0, "it needs a positive \"rows\""),
         }
         let op = match self.op {
-            Kind::Concat => Op::Concat { axis: self.axis, output_layout: self.output_layout },
+            Kind::Concat => {
+                Op::Concat(op::Concat { axis: self.axis, output_layout: self.output_layout })
+            }
             Kind::Split => {
                 let extent =
                     |shape: &Shape| shape[self.axis.rem_euclid(shape.len() as i64) as usize] as i64;
-                Op::Split {
+                Op::Split(op::Split {
                     axis: self.axis,
                     pieces: Pieces::Sections(self.shapes()?.iter().map(extent).collect()),
                     skip: Vec::new(),
-                }
+                })
             }
             Kind::GatherRows => {
                 inputs.push(integers(
                     Dtype::Int64,
                     &(0..rows).map(|_| rng.i64(0..source_rows)).collect::<Vec<_>>(),
                 ));
-                Op::GatherRows { missing: Missing::Refuse }
+                Op::GatherRows(op::GatherRows { missing: Missing::Refuse })
             }
             Kind::ScatterRows => {
                 let mut places: Vec<i64> = (0..source_rows).collect();
                 rng.shuffle(&mut places);
                 inputs.push(integers(Dtype::Int64, &places));
-                Op::ScatterRows { rows: source_rows }
+                Op::ScatterRows(op::ScatterRows { rows: source_rows })
             }
             Kind::RepeatRows => {
                 inputs.push(integers(Dtype::Int64, &vec![rows; source_rows as usize]));
-                Op::RepeatRows
+                Op::RepeatRows(op::RepeatRows)
             }
             Kind::SequenceToBatch | Kind::SequencePad => {
                 // Lengths come in pairs that add up alike, so the output's size is the same every time.
@@ -150,12 +155,12 @@ impl Workload {
                     .for_each(|length| lengths.extend([length, rows - length]));
                 inputs[0].spec.set_lod(one_level(&lengths))?;
                 match self.op {
-                    Kind::SequencePad => Op::SequencePad {
+                    Kind::SequencePad => Op::SequencePad(op::SequencePad {
                         length: Some(rows),
                         pad_value: PadValue::ZERO,
                         truncate: Truncate::Refuse,
-                    },
-                    _ => Op::SequenceToBatch { reverse: false },
+                    }),
+                    _ => Op::SequenceToBatch(op::SequenceToBatch { reverse: false }),
                 }
             }
         };

@@ -1,11 +1,14 @@
 //! A named program with declared inputs, and the fitting of a caller's inputs to it.
 
-use std::{fmt, path::Path, sync::Arc};
+use std::{collections::VecDeque, fmt, path::Path, sync::Arc};
 
-use super::{fault::Mistake, sample::Verdicts};
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use super::fault::Mistake;
 use crate::{
     error::{Result, ensure, error, quoted},
-    op::Program,
+    op::{Compiled, Program},
     tensor::{Dtype, Input, Layout, Payload, Shape, Spec, Tensor},
 };
 
@@ -13,13 +16,20 @@ pub struct Recipe {
     pub program: Arc<Program>,
     /// In the order of the program's inputs.
     pub inputs: Vec<(String, Origin)>,
+    /// The place of each of the inputs that a caller sends, among those.
+    pub(super) numbers: HashMap<String, usize>,
     /// How many dims have names.
     pub(super) named_dims: usize,
     /// The lines that its inputs and its steps start on.
     pub(super) input_lines: Vec<usize>,
     pub(super) step_lines: Vec<usize>,
-    pub(super) verdicts: Verdicts,
+    /// By the forms of the tables that it was tried on. A search that fails is slow, and is asked for
+    /// at every scan while a change is held.
+    pub(super) verdicts: Mutex<VecDeque<(Vec<Form>, Verdict)>>,
 }
+
+/// A sound recipe is compiled, unless it needs a temporary.
+pub(super) type Verdict = Result<Option<Arc<Compiled>>, Mistake>;
 
 pub enum Origin {
     Caller(Declared),
@@ -82,7 +92,7 @@ impl Form {
 }
 
 impl Dim {
-    fn size(&self, named: &Sizes) -> Option<u64> {
+    pub(super) fn size(&self, named: &Sizes) -> Option<u64> {
         match self {
             Self::Fixed(size) => Some(*size as u64),
             Self::Any => None,
@@ -177,11 +187,10 @@ impl Recipe {
         inputs.chain(steps)
     }
 
-    /// Checks and completes the caller's inputs, and appends the recipe's own. Returns the position
-    /// of each of the program's inputs. `sizes` are from its tables.
-    pub fn fit(&self, sizes: &Sizes, inputs: &mut Vec<Input>) -> Result<Vec<usize>> {
+    /// Checks and completes the caller's inputs, and learns the named dims that they show. Returns the
+    /// position of each of the program's inputs, where the recipe's own come after the caller's.
+    pub fn fit(&self, inputs: &mut [Input], named: &mut Sizes) -> Result<Vec<usize>> {
         let positions = self.positions(inputs)?;
-        let mut named = sizes.to_vec();
         let mut order: Vec<_> = self.declared().zip(&positions).collect();
         // Those whose shapes are easiest to know go first, and show the named dims to the rest.
         order.sort_by_key(|&((_, declared), &at)| match inputs[at].shape.is_empty() {
@@ -189,31 +198,21 @@ impl Recipe {
             false => 0,
         });
         for ((name, declared), &at) in order {
-            let fitted = declared.fit(&mut inputs[at], &mut named);
+            let fitted = declared.fit(&mut inputs[at], named);
             fitted.map_err(|cause| cause.within(format_args!("input {}", quoted(name))))?;
         }
-        let mut callers = positions.into_iter();
-        let position = |(name, origin): &(String, Origin)| {
-            let input = match origin {
-                Origin::Caller(_) => return Ok(callers.next().unwrap_or_default()),
-                Origin::Table(table) => Input::bare(Payload::Table(table.name.clone())),
-                Origin::Values(values) => {
-                    let word = |value: &Dim| value.size(&named).unwrap_or_default().to_le_bytes();
-                    let data = Payload::Data(values.iter().flat_map(word).collect());
-                    let shape = Shape::joined(&[&[values.len() as u64]])?;
-                    Input { dtype: Some(Dtype::Int64), shape, ..Input::bare(data) }
-                }
-            };
-            inputs.push(Input { name: name.clone(), ..input });
-            Ok(inputs.len() - 1)
+        let (mut callers, mut own) = (positions.into_iter(), inputs.len()..);
+        let position = |(_, origin): &(String, Origin)| match origin {
+            Origin::Caller(_) => callers.next().unwrap_or_default(),
+            Origin::Table(_) | Origin::Values(_) => own.next().unwrap_or_default(),
         };
-        self.inputs.iter().map(position).collect()
+        Ok(self.inputs.iter().map(position).collect())
     }
 
     /// Where each declared input is: by name, or in order if none has a name.
     fn positions(&self, inputs: &[Input]) -> Result<Vec<usize>> {
         let takes = || self.declared().map(|(name, _)| name).collect::<Vec<_>>().join(", ");
-        let count = self.declared().count();
+        let count = self.numbers.len();
         if inputs.iter().all(|input| input.name.is_empty()) {
             ensure!(
                 inputs.len() == count,
@@ -227,7 +226,7 @@ impl Recipe {
         let mut positions = vec![None; count];
         for (at, input) in inputs.iter().enumerate() {
             let name = || quoted(&input.name);
-            let found = self.declared().position(|(declared, _)| declared == input.name);
+            let found = self.numbers.get(&input.name).copied();
             let found = found.ok_or_else(|| {
                 error!(BadRequest, "it has no input {}; it takes {}", name(), takes())
             })?;
@@ -245,6 +244,13 @@ impl Recipe {
         };
         self.declared().zip(positions).map(given).collect()
     }
+}
+
+/// An int64 vector.
+pub(super) fn vector(values: impl ExactSizeIterator<Item = u64>) -> Result<Tensor> {
+    let spec =
+        Spec::new(Dtype::Int64, Shape::joined(&[&[values.len() as u64]])?, Layout::RowMajor)?;
+    Ok(Tensor::new(spec, values.flat_map(u64::to_le_bytes).collect()))
 }
 
 fn fit_shape(dims: &[Dim], shape: &Shape, named: &mut Sizes) -> Result<()> {

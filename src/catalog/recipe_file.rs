@@ -132,8 +132,10 @@ impl Parser<'_> {
                 Mistake { line, message: cause.to_string() }
             },
         )?;
+        let callers = inputs.iter().filter(|(_, origin)| matches!(origin, Origin::Caller(_)));
         Ok(Recipe {
             program: Arc::new(program),
+            numbers: callers.map(|(name, _)| name.clone()).zip(0..).collect(),
             inputs,
             named_dims: self.dim_names.len(),
             input_lines,

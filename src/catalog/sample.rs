@@ -1,20 +1,19 @@
-//! Tries a recipe on made-up inputs, to find its mistakes and the form of its outputs.
+//! Tries a recipe on made-up inputs, to compile it, and to find its mistakes and the form of its outputs.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 
 use super::{
     fault::Mistake,
-    recipe::{Declared, Dim, Form, NamedSizes, Origin, Recipe, Tables},
+    recipe::{Declared, Dim, Form, NamedSizes, Origin, Recipe, Tables, Verdict, vector},
 };
 use crate::{
     error::{Result, quoted},
-    op::{Evaluation, Meter, Pause},
+    op::{Compiled, Meter, Pause, Steps},
     tensor::{Dtype, Level, Lod, Shape, Spec, Tensor},
 };
 
@@ -31,10 +30,6 @@ const MAX_SEQUENCES: u64 = 128 * ROUND_SIZE;
 
 /// How many sets of tables a recipe remembers its search for.
 const MAX_VERDICTS: usize = 8;
-
-/// A search that fails is slow, and is asked for at every scan while a change is held.
-#[derive(Default)]
-pub(super) struct Verdicts(Mutex<VecDeque<(Vec<Form>, Option<Mistake>)>>);
 
 #[derive(Clone)]
 struct Sample {
@@ -73,39 +68,55 @@ pub struct Port {
 impl Recipe {
     /// Every table that is absent or not as declared, or else the first step that cannot run.
     pub(super) fn mistakes(&self, tables: Tables<'_, '_>) -> Vec<Mistake> {
-        let sizes = match self.fit_tables(tables) {
-            Ok(sizes) => sizes,
-            Err(mistakes) => return mistakes,
-        };
+        self.fit_tables(tables).map_or_else(
+            |mistakes| mistakes,
+            |sizes| Vec::from_iter(self.verdict(tables, &sizes).err()),
+        )
+    }
+
+    /// For tables that are as it declares, and gave these sizes.
+    pub(super) fn verdict(&self, tables: Tables<'_, '_>, sizes: &NamedSizes) -> Verdict {
         let forms: Vec<Form> = self.tables().filter_map(tables).map(Form::of).collect();
-        let mut verdicts = self.verdicts.0.lock();
-        if let Some((_, mistake)) = verdicts.iter().find(|(known, _)| *known == forms) {
-            return Vec::from_iter(mistake.clone());
+        let mut verdicts = self.verdicts.lock();
+        if let Some((_, verdict)) = verdicts.iter().find(|(known, _)| *known == forms) {
+            return verdict.clone();
         }
-        let mistake = self.find_mistake(tables, &sizes);
+        let verdict =
+            self.find_sample(tables, sizes).map(|steps| Compiled::new(&steps?).map(Arc::new));
         verdicts.truncate(MAX_VERDICTS - 1);
-        verdicts.push_front((forms, mistake.clone()));
-        Vec::from_iter(mistake)
+        verdicts.push_front((forms, verdict.clone()));
+        verdict
     }
 
     /// A step may suit only some sizes, so a recipe is at fault only if none is found that suits it.
     ///
     /// The search changes a size or two at a time, and keeps what gets as far through the steps. An
     /// error names the size that it wanted, so the numbers in errors are what it tries.
-    fn find_mistake(&self, tables: Tables<'_, '_>, named: &NamedSizes) -> Option<Mistake> {
+    fn find_sample(
+        &self,
+        tables: Tables<'_, '_>,
+        named: &NamedSizes,
+    ) -> Result<Option<Steps>, Mistake> {
         let mut best = Sample::even(ROUND_SIZE, 1);
-        let mut mistake = self.try_out(&best, tables, named).err()?;
+        let mut mistake = match self.try_out(&best, tables, named) {
+            Err(mistake) => mistake,
+            suits => return suits,
+        };
         let (open, mut rng) = (self.open_dims(), fastrand::Rng::with_seed(0));
         let mut sizes = BTreeSet::from([0, 1, 2, ROUND_SIZE, 128 * ROUND_SIZE]);
         sizes.extend(numbers(&mistake.message));
         for _ in 0..SEARCHED_SAMPLES {
-            let (mut sample, size) = (best.clone(), *rng.choice(&sizes)?);
+            let (mut sample, size) =
+                (best.clone(), rng.choice(&sizes).copied().unwrap_or_default());
             match (rng.u8(..6), rng.choice(&open)) {
                 (0, _) => sample = Sample::even(size, rng.u64(..2)),
                 (1, _) | (_, None) => sample.integers = size,
                 (_, Some(&dim)) => drop(sample.own_sizes.insert(dim, size)),
             }
-            let found = self.try_out(&sample, tables, named).err()?;
+            let found = match self.try_out(&sample, tables, named) {
+                Err(found) => found,
+                suits => return suits,
+            };
             sizes.extend(numbers(&found.message));
             if found.line >= mistake.line {
                 best = sample;
@@ -114,7 +125,7 @@ impl Recipe {
                 mistake = found;
             }
         }
-        Some(mistake)
+        Err(mistake)
     }
 
     fn open_dims(&self) -> Vec<OpenDim> {
@@ -129,13 +140,13 @@ impl Recipe {
         open
     }
 
-    /// The outputs, if all the steps could be checked.
+    /// The steps, if all could be checked.
     fn try_out(
         &self,
         sample: &Sample,
         tables: Tables<'_, '_>,
         named: &NamedSizes,
-    ) -> Result<Option<Vec<Spec>>, Mistake> {
+    ) -> Result<Option<Steps>, Mistake> {
         let (mut sample, mut inputs) = (sample.clone(), Vec::new());
         let given = (0..).zip(named).filter_map(|(dim, &size)| Some((OpenDim::Named(dim), size?)));
         sample.own_sizes.extend(given);
@@ -146,7 +157,7 @@ impl Recipe {
                     .map(|table| Tensor { data: Bytes::new(), ..table.clone() })
                     .ok_or_else(|| format!("there is no table {}", quoted(&table.name))),
                 Origin::Values(values) => {
-                    sample.vector(at, values).map_err(|cause| cause.to_string())
+                    vector(sample.sized(at, values).into_iter()).map_err(|cause| cause.to_string())
                 }
                 Origin::Caller(declared) => {
                     sample.input(at, declared).map_err(|cause| cause.to_string())
@@ -154,15 +165,15 @@ impl Recipe {
             };
             inputs.push(input.map_err(|message| Mistake { line, message })?);
         }
-        let mut evaluation = Evaluation::new(Arc::clone(&self.program), inputs.into_iter());
+        let mut steps = Steps::new(Arc::clone(&self.program), inputs.into_iter());
         let mut meter = Meter::default();
         meter.allow(MAX_BYTES, true);
-        match evaluation.check(&mut meter).map(|outputs| Some(outputs?.cloned().collect())) {
-            Ok(outputs) => Ok(outputs),
+        match steps.check(&mut meter) {
+            Ok(is_whole) => Ok(is_whole.then_some(steps)),
             Err(Pause::Room(_) | Pause::Slow) => Ok(None),
             Err(Pause::Failed(cause)) => {
                 let message = format!("{cause} (with made-up sizes for the open dims)");
-                Err(Mistake { line: self.step_lines[evaluation.checked_steps()], message })
+                Err(Mistake { line: self.step_lines[steps.checked_steps()], message })
             }
         }
     }
@@ -179,7 +190,7 @@ impl Recipe {
         let tried = samples.filter_map(|(size, value)| {
             self.try_out(&Sample::even(size, value), tables, named).ok()?
         });
-        let tried: Vec<Vec<Spec>> = tried.take(2).collect();
+        let tried: Vec<Vec<Spec>> = tried.take(2).map(|steps| steps.outputs()).collect();
         let output = |(at, name): (usize, &String)| {
             let [first, second] =
                 [0, 1].map(|sample| tried.get(sample).map(|outputs| &outputs[at]));
@@ -219,15 +230,6 @@ impl Sample {
                 .unwrap_or(&self.size),
         };
         dims.iter().zip(0..).map(size).collect()
-    }
-
-    fn vector(&self, input: usize, values: &[Dim]) -> Result<Tensor> {
-        let spec =
-            Spec::new(Dtype::Int64, Shape::joined(&[&[values.len() as u64]])?, Default::default())?;
-        Ok(Tensor::new(
-            spec,
-            self.sized(input, values).into_iter().flat_map(u64::to_le_bytes).collect(),
-        ))
     }
 
     fn input(&self, input: usize, declared: &Declared) -> Result<Tensor> {

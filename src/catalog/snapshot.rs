@@ -5,11 +5,12 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::{
     Kind, Port, Recipe,
     fault::Fault,
-    recipe::NamedSizes,
+    recipe::{NamedSizes, Origin, vector},
     state::{HeldRecipe, State},
 };
 use crate::{
     error::{Error, Reason, Result, error, quoted},
+    op::Compiled,
     tensor::Tensor,
 };
 
@@ -40,6 +41,25 @@ pub struct Runnable {
     pub sizes: NamedSizes,
     /// Whether sizes were found that suit all its steps. Calls are tried even if not.
     pub is_sound: bool,
+    pub compiled: Option<Arc<Compiled>>,
+    /// Those that it declares, in order.
+    tables: Vec<Tensor>,
+}
+
+impl Runnable {
+    /// Appends the inputs that a caller does not send, given the sizes of its named dims.
+    pub fn add_own_inputs(&self, sizes: &NamedSizes, inputs: &mut Vec<Tensor>) -> Result<()> {
+        let mut tables = self.tables.iter();
+        for (_, origin) in &self.recipe.inputs {
+            match origin {
+                Origin::Caller(_) => {}
+                Origin::Table(_) => inputs.extend(tables.next().cloned()),
+                Origin::Values(values) => inputs
+                    .push(vector(values.iter().map(|dim| dim.size(sizes).unwrap_or_default()))?),
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Snapshot {
@@ -52,8 +72,18 @@ impl Snapshot {
         let mut snapshot = Self { tables: tables.collect(), causes, ..Self::default() };
         for (name, HeldRecipe { recipe, .. }) in &state.recipes {
             if let Ok(sizes) = recipe.fit_tables(&|table| state.table(table)) {
-                let is_sound = state.mistakes(recipe).is_empty();
-                let runnable = Runnable { recipe: Arc::clone(recipe), sizes, is_sound };
+                let verdict = recipe.verdict(&|table| state.table(table), &sizes);
+                let runnable = Runnable {
+                    recipe: Arc::clone(recipe),
+                    sizes,
+                    is_sound: verdict.is_ok(),
+                    compiled: verdict.ok().flatten(),
+                    tables: recipe
+                        .tables()
+                        .filter_map(|table| state.table(table))
+                        .cloned()
+                        .collect(),
+                };
                 snapshot.recipes.insert(name.clone(), Arc::new(runnable));
             } else {
                 snapshot.unfit.insert(name.clone(), Arc::clone(recipe));

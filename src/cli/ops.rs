@@ -17,12 +17,10 @@ use super::{
 };
 use crate::{
     catalog::{self, GpuTables, TableLoader},
-    client::{self, DESCRIBE},
+    client,
     engine::{Config, DeviceKind, Draft, Engine, Wanted},
     memory::system,
-    metrics::OpLabel,
-    op::{Op, Param, Pieces},
-    server::proto,
+    op::{self, Op, Param, Pieces, Signature},
     tensor::{Input, Tensor},
 };
 
@@ -96,7 +94,7 @@ pub struct Run {
 
 impl Concat {
     pub fn run(self) -> Result<()> {
-        self.job.run(Wanted::Op(Op::Concat { axis: self.axis, output_layout: None }))
+        self.job.run(Wanted::Op(Op::Concat(op::Concat { axis: self.axis, output_layout: None })))
     }
 }
 
@@ -107,13 +105,13 @@ impl Split {
             true => Pieces::Parts(self.parts.or(files).context("give --parts or --sections")?),
             false => Pieces::Sections(self.sections),
         };
-        self.job.run(Wanted::Op(Op::Split { axis: self.axis, pieces, skip: Vec::new() }))
+        self.job.run(Wanted::Op(Op::Split(op::Split { axis: self.axis, pieces, skip: Vec::new() })))
     }
 }
 
 impl Run {
     pub fn run(self) -> Result<()> {
-        let is_op = OpLabel::OPS.iter().any(|op| op.name() == self.name);
+        let is_op = Signature::named(&self.name).is_some();
         self.job.run(match is_op || !self.params.is_empty() {
             true => Wanted::Op(Op::from_params(&self.name, self.params).map_err(|error| error.1)?),
             false => {
@@ -178,9 +176,8 @@ impl Job {
                 );
             }
             return self.remote.with(None, async |target| {
-                let server = target.connect().await?;
-                let description: proto::DescribeResponse =
-                    server.unary(DESCRIBE, &proto::DescribeRequest {}).await?;
+                let mut server = target.connect().await?;
+                let description = server.describe().await?;
                 self.name_for(&mut draft, |name| {
                     let recipe = description.recipes.iter().filter(|recipe| recipe.name == name);
                     recipe
@@ -188,8 +185,13 @@ impl Job {
                         .map(|input| input.name.clone())
                         .collect()
                 })?;
-                client::run(&server, draft, description.limits.unwrap_or_default(), progress::bar)
-                    .await
+                client::run(
+                    &mut server.client,
+                    draft,
+                    description.limits.unwrap_or_default(),
+                    progress::bar,
+                )
+                .await
             });
         }
         let device = Some(self.device.kind().unwrap_or(DeviceKind::Cpu));
@@ -208,7 +210,7 @@ impl Job {
             declared.map(|(name, _)| name.to_owned()).collect()
         })?;
         engine.catalog.fill(report.snapshot);
-        let (request, chunked) = engine.resolve(draft)?;
+        let (request, chunked) = engine.resolve(draft, None)?;
         ensure!(chunked.is_empty(), "an input has no bytes");
         let response = engine.run_all(vec![request]).remove(0)?;
         let name =

@@ -9,19 +9,16 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde_json::{Value, json};
-use tonic_health::pb::{
-    HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus,
-};
+use tonic_health::pb::health_check_response::ServingStatus;
 
 use crate::{
-    client::{Connection, DESCRIBE, HEALTH, Target},
+    client::{Connection, Target, refusal},
     server::{Address, proto},
     tensor::Dtype,
     text,
 };
 
 const DEFAULT_SERVER: &str = "127.0.0.1:50051";
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 #[command(next_help_heading = "Server")]
@@ -68,7 +65,6 @@ impl Remote {
             ca: self.ca.clone(),
             identity: self.cert.clone().zip(self.key.clone()),
             token_file: self.token_file.clone(),
-            connect_timeout: CONNECT_TIMEOUT,
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let outcome = tokio::task::LocalSet::new().block_on(&runtime, async {
@@ -89,10 +85,9 @@ impl Remote {
     }
 
     pub fn health(&self) -> Result<()> {
-        let reply: HealthCheckResponse =
-            self.ask(async |server| server.unary(HEALTH, &HealthCheckRequest::default()).await)?;
-        let status = reply.status().as_str_name();
-        ensure!(reply.status() == ServingStatus::Serving, "the server is {status}");
+        let health = self.ask(async |server| server.health.map_err(refusal))?;
+        let status = health.as_str_name();
+        ensure!(health == ServingStatus::Serving, "the server is {status}");
         Ok(writeln!(stdout(), "{status}")?)
     }
 }
@@ -109,9 +104,7 @@ pub struct Describe {
 
 impl Describe {
     pub fn run(self) -> Result<()> {
-        let reply = self
-            .remote
-            .ask(async |server| server.unary(DESCRIBE, &proto::DescribeRequest {}).await)?;
+        let reply = self.remote.ask(async |mut server| server.describe().await)?;
         let text = if self.json { format!("{:#}\n", as_json(&reply)) } else { as_text(&reply) };
         Ok(stdout().write_all(text.as_bytes())?)
     }

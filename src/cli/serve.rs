@@ -87,10 +87,6 @@ pub struct Serve {
     #[arg(long, env = "TENSORSPLICE_DRAIN_TIMEOUT", value_name = "TIME", value_parser = text::time, default_value = "20s")]
     drain_timeout: Duration,
 
-    /// Have the system copy every reply, rather than lending it the pages of large ones.
-    #[arg(long, env = "TENSORSPLICE_COPY_REPLIES", value_parser = clap::builder::BoolishValueParser::new())]
-    copy_replies: bool,
-
     #[command(flatten)]
     catalog: flags::Catalog,
 
@@ -164,7 +160,6 @@ impl Serve {
             max_calls: self.max_calls,
             stall_timeout: self.stall_timeout,
             drain_timeout: self.drain_timeout,
-            copy_replies: self.copy_replies,
             tls: (self.tls_cert.zip(self.tls_key)).map(|(cert, key)| TlsFiles {
                 cert,
                 key,

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::{
     engine::{Draft, Wanted},
-    op::{Missing, Op, Pieces, Truncate},
+    op::{self, Missing, Op, Pieces, Truncate},
     server::{
         encode,
         proto::{self, op::Kind, run_request::Work},
@@ -67,41 +67,41 @@ fn tensor(input: Input) -> proto::Tensor {
 /// `dtype` is the first input's.
 fn kind(op: Op, dtype: Option<Dtype>) -> Result<Kind> {
     Ok(match op {
-        Op::Concat { axis, output_layout } => {
+        Op::Concat(op::Concat { axis, output_layout }) => {
             let layout = match output_layout {
                 Some(Layout::RowMajor) => proto::Layout::RowMajor,
                 other => encode::layout(other.unwrap_or_default()),
             };
             Kind::Concat(proto::Concat { axis, output_layout: layout.into() })
         }
-        Op::Split { axis, pieces: Pieces::Parts(parts), skip } => {
+        Op::Split(op::Split { axis, pieces: Pieces::Parts(parts), skip }) => {
             Kind::Split(proto::Split { axis, parts, sections: vec![], skip })
         }
-        Op::Split { axis, pieces: Pieces::Sections(sections), skip } => {
+        Op::Split(op::Split { axis, pieces: Pieces::Sections(sections), skip }) => {
             Kind::Split(proto::Split { axis, parts: 0, sections, skip })
         }
-        Op::ConcatGrad { axis, like, skip } => {
+        Op::ConcatGrad(op::ConcatGrad { axis, like, skip }) => {
             let like = like
                 .iter()
                 .map(|like| proto::Like { shape: signed(&like.shape), lod: lod(&like.lod) });
             Kind::ConcatGrad(proto::ConcatGrad { axis, like: like.collect(), skip })
         }
-        Op::Stack { axis } => Kind::Stack(proto::Stack { axis }),
-        Op::GatherRows { missing } => {
+        Op::Stack(op::Stack { axis }) => Kind::Stack(proto::Stack { axis }),
+        Op::GatherRows(op::GatherRows { missing }) => {
             let missing =
                 if missing == Missing::Zero { proto::Missing::Zero } else { Default::default() };
             Kind::GatherRows(proto::GatherRows { missing: missing.into() })
         }
-        Op::ScatterRows { rows } => Kind::ScatterRows(proto::ScatterRows { rows }),
-        Op::RepeatRows => Kind::RepeatRows(proto::RepeatRows {}),
-        Op::SequenceToBatch { reverse } => {
+        Op::ScatterRows(op::ScatterRows { rows }) => Kind::ScatterRows(proto::ScatterRows { rows }),
+        Op::RepeatRows(_) => Kind::RepeatRows(proto::RepeatRows {}),
+        Op::SequenceToBatch(op::SequenceToBatch { reverse }) => {
             Kind::SequenceToBatch(proto::SequenceToBatch { reverse })
         }
-        Op::BatchToSequence { reverse, lod: levels } => {
+        Op::BatchToSequence(op::BatchToSequence { reverse, lod: levels }) => {
             Kind::BatchToSequence(proto::BatchToSequence { reverse, lod: lod(&levels) })
         }
-        Op::SequenceConcat => Kind::SequenceConcat(proto::SequenceConcat {}),
-        Op::SequencePad { length, pad_value, truncate } => {
+        Op::SequenceConcat(_) => Kind::SequenceConcat(proto::SequenceConcat {}),
+        Op::SequencePad(op::SequencePad { length, pad_value, truncate }) => {
             let truncate = match truncate {
                 Truncate::Refuse => proto::Truncate::Unspecified,
                 Truncate::KeepFirst => proto::Truncate::KeepFirst,
@@ -111,6 +111,6 @@ fn kind(op: Op, dtype: Option<Dtype>) -> Result<Kind> {
                 pad_value.element(dtype.context("sequence_pad needs its input as a file")?)?;
             Kind::SequencePad(proto::SequencePad { length, pad_value, truncate: truncate.into() })
         }
-        Op::SequenceUnpad => Kind::SequenceUnpad(proto::SequenceUnpad {}),
+        Op::SequenceUnpad(_) => Kind::SequenceUnpad(proto::SequenceUnpad {}),
     })
 }

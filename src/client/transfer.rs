@@ -1,18 +1,17 @@
 //! Runs one request of any size on a stream, in chunks both ways.
 
-use std::{future::poll_fn, mem};
+use std::mem;
 
-use anyhow::{Context, Result, bail, ensure};
-use bytes::Bytes;
-use h2::SendStream;
+use anyhow::{Context, Result, ensure};
+use futures_util::stream;
 use indicatif::ProgressBar;
-use prost::Message;
+use tonic::{Status, Streaming};
 
-use super::{Connection, Replies, STREAM, connection::Refusal, request_message};
+use super::{Client, refusal, request_message};
 use crate::{
     engine::Draft,
     server::{
-        decode, frames,
+        decode,
         proto::{self, stream_request, stream_response, tensor::Payload as Sent},
     },
     tensor::{Payload, Spec, Tensor},
@@ -24,7 +23,7 @@ const INLINE_BYTES: usize = 64;
 
 /// Returns each output with its name, which is empty for an op's. `bar` starts a bar for some bytes.
 pub async fn run(
-    connection: &Connection,
+    client: &mut Client,
     draft: Draft,
     limits: proto::Limits,
     bar: impl Fn(&'static str, u64) -> ProgressBar,
@@ -39,52 +38,37 @@ pub async fn run(
             input.payload = Some(Sent::Chunked(true));
         }
     }
-    let (mut body, replies) = connection.call(STREAM).await?;
-    let upload = async {
-        let sending = bar("sending", uploads.iter().map(|(_, data)| data.len() as u64).sum());
-        send(&mut body, stream_request::Body::Run(request)).await?;
-        for (tensor, mut rest) in uploads {
-            while !rest.is_empty() {
-                let data = rest.split_to(chunk_bytes.min(rest.len()));
-                sending.inc(data.len() as u64);
-                send(&mut body, stream_request::Body::Chunk(proto::Chunk { tensor, data })).await?;
-            }
-        }
-        anyhow::Ok(body.send_data(Bytes::new(), true)?)
-    };
-    // Why an upload failed is told in the reply, which may also come before the upload has ended.
-    tokio::select! {
-        outputs = receive(replies, &bar) => outputs,
-        never = async { (upload.await.ok(), std::future::pending().await).1 } => never,
-    }
-}
-
-async fn send(stream: &mut SendStream<Bytes>, body: stream_request::Body) -> Result<()> {
-    let mut rest =
-        frames::framed(&proto::StreamRequest { id: 1, body: Some(body) }.encode_to_vec());
-    stream.reserve_capacity(rest.len());
-    while !rest.is_empty() {
-        let room = match stream.capacity() {
-            0 => poll_fn(|cx| stream.poll_capacity(cx)).await.context("the call ended")??,
-            room => room,
-        };
-        stream.send_data(rest.split_to(room.min(rest.len())), false)?;
-    }
-    Ok(())
+    let sending = bar("sending", uploads.iter().map(|(_, data)| data.len() as u64).sum());
+    let chunks = uploads.into_iter().flat_map(move |(tensor, data)| {
+        let starts = (0..data.len()).step_by(chunk_bytes);
+        starts.map(move |at| proto::Chunk {
+            tensor,
+            data: data.slice(at..data.len().min(at + chunk_bytes)),
+        })
+    });
+    let chunks = chunks.inspect(move |chunk| sending.inc(chunk.data.len() as u64));
+    let bodies = [stream_request::Body::Run(request)]
+        .into_iter()
+        .chain(chunks.map(stream_request::Body::Chunk));
+    let messages = bodies.map(|body| proto::StreamRequest { id: 1, body: Some(body) });
+    receive(client.stream(stream::iter(messages)).await.map_err(refusal)?.into_inner(), &bar).await
 }
 
 async fn receive(
-    mut replies: Replies,
+    mut replies: Streaming<proto::StreamResponse>,
     bar: &impl Fn(&'static str, u64) -> ProgressBar,
 ) -> Result<Vec<(String, Tensor)>> {
     let (mut outputs, mut receiving) =
         (Vec::<(String, Spec, Vec<u8>)>::new(), ProgressBar::hidden());
     loop {
-        let proto::StreamResponse { body, last, .. } =
-            replies.next().await?.context("the server ended the stream with no result")?;
+        let proto::StreamResponse { body, last, .. } = replies
+            .message()
+            .await
+            .map_err(refusal)?
+            .context("the server ended the stream with no result")?;
         match body.context("the server sent an empty message")? {
             stream_response::Body::Error(proto::Error { code, message, .. }) => {
-                bail!(Refusal { code: code.into(), message })
+                return Err(refusal(Status::new(code.into(), message)));
             }
             stream_response::Body::Result(result) => {
                 outputs = result.outputs.into_iter().map(output).collect::<Result<_>>()?;

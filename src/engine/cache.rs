@@ -58,11 +58,6 @@ impl<T> Cache<T> {
         Self { entries, metrics }
     }
 
-    /// Looks without counting.
-    pub fn peek(&self, key: &Key) -> Option<Entry<T>> {
-        self.entries.as_ref()?.peek(key)
-    }
-
     /// For a primitive that was kept from an earlier look.
     pub fn count_hit(&self) {
         self.metrics.hits.increment(1);

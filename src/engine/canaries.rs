@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Course, DeviceKind, Next, Request};
+use super::{DeviceKind, Next, Planner, Request};
 use crate::{
     backend::{
         Backend, Target, Task, Work, Worker,
         cpu::{Cpu, Family, Isa},
     },
     memory::Pool,
-    op::{Op, Pieces, Stage},
+    op::{self, Op, Pieces, Stage},
     plan::{Plan, Primitive},
     selftest::{
         generate::{Generator, request},
@@ -27,8 +27,8 @@ const CANARY: u8 = 0xc5;
 
 /// The stage that gives a request's outputs, unless it needs a temporary first.
 pub fn only_stage(request: &Request) -> Option<Stage> {
-    let mut course = Course::new(request.clone(), DeviceKind::Cpu);
-    match course.advance(u64::MAX / 2, true, &Pool::new(0)).unwrap() {
+    let mut planner = Planner::new(request.clone(), DeviceKind::Cpu);
+    match planner.advance(u64::MAX / 2, true, &Pool::new(0)).unwrap() {
         Next::Last(ready) => Some(ready.stage),
         _ => None,
     }
@@ -96,9 +96,11 @@ fn every_cut_of_a_short_row_keeps_within_its_buffers() {
             |width| generator.tensor(Dtype::Uint8, &[rows, width], Layout::RowMajor, Lod::NONE);
         let pieces = Pieces::Sections(widths.iter().map(|&width| width as i64).collect());
         let whole = vec![bytes(widths.iter().sum())];
-        let split = request(Op::Split { axis: 1, pieces, skip: Vec::new() }, whole);
+        let split = request(Op::Split(op::Split { axis: 1, pieces, skip: Vec::new() }), whole);
         let columns = widths.into_iter().map(bytes).collect();
-        for each in [split, request(Op::Concat { axis: 1, output_layout: None }, columns)] {
+        for each in
+            [split, request(Op::Concat(op::Concat { axis: 1, output_layout: None }), columns)]
+        {
             run_between_canaries(Cpu::detect(), &each, &mut generator.rng);
         }
     }
@@ -113,7 +115,10 @@ fn blocks_of_channels_keep_within_their_buffers() {
         for dims in [[2, 16, 3, 7], [1, 48, 5, 7], [1, 44, 4, 8], [1, 272, 3, 7], [2, 32, 33, 33]] {
             for (from, to) in layouts.iter().flat_map(|&from| layouts.map(|to| (from, to))) {
                 let input = generator.tensor(dtype, &dims, from, Lod::NONE);
-                let change = request(Op::Concat { axis: 0, output_layout: Some(to) }, vec![input]);
+                let change = request(
+                    Op::Concat(op::Concat { axis: 0, output_layout: Some(to) }),
+                    vec![input],
+                );
                 // Outputs are aligned by chance, so streaming gets two.
                 for streaming_bytes in [u64::MAX, 0, 0] {
                     let cpu = tuned_for(Family::SapphireRapids, streaming_bytes);
@@ -137,7 +142,8 @@ fn a_part_of_a_block_is_padded_with_zeros_within_its_buffers() {
             let input = generator.plain(dtype, &[batch, channels, height, width]);
             let axis = generator.rng.i64(0..4);
             let inputs = vec![input; generator.rng.usize(1..3)];
-            let change = request(Op::Concat { axis, output_layout: Some(layout) }, inputs);
+            let change =
+                request(Op::Concat(op::Concat { axis, output_layout: Some(layout) }), inputs);
             for cpu in [portable, tuned_for(Family::Other, u64::MAX), tuned_for(Family::Other, 0)] {
                 run_between_canaries(cpu, &change, &mut generator.rng);
             }
@@ -154,7 +160,10 @@ fn streamed_tiles_keep_within_their_buffers() {
         for dtype in [Dtype::Int8, Dtype::Float16, Dtype::Float32, Dtype::Float64] {
             for (from, to) in [(Layout::Nhwc, Layout::RowMajor), (Layout::RowMajor, Layout::Nhwc)] {
                 let input = generator.tensor(dtype, &dims, from, Lod::NONE);
-                let change = request(Op::Concat { axis: 0, output_layout: Some(to) }, vec![input]);
+                let change = request(
+                    Op::Concat(op::Concat { axis: 0, output_layout: Some(to) }),
+                    vec![input],
+                );
                 (0..4).for_each(|_| run_between_canaries(cpu, &change, &mut generator.rng));
             }
         }
@@ -171,8 +180,10 @@ fn many_columns_keep_within_their_buffers() {
             let width = generator.rng.u64(1..widest);
             generator.plain(Dtype::Uint8, &[rows, width])
         };
-        let join =
-            request(Op::Concat { axis: 1, output_layout: None }, (0..30).map(column).collect());
+        let join = request(
+            Op::Concat(op::Concat { axis: 1, output_layout: None }),
+            (0..30).map(column).collect(),
+        );
         for family in Family::ALL {
             run_between_canaries(tuned_for(family, u64::MAX), &join, &mut generator.rng);
         }
@@ -189,7 +200,11 @@ fn large_splits_into_narrow_columns_keep_within_their_buffers() {
         (Dtype::Float32, 80_021, 5),
         (Dtype::Int64, 100_003, 2),
     ] {
-        let split = Op::Split { axis: 1, pieces: Pieces::Sections(vec![1; columns]), skip: vec![] };
+        let split = Op::Split(op::Split {
+            axis: 1,
+            pieces: Pieces::Sections(vec![1; columns]),
+            skip: vec![],
+        });
         let whole = generator.plain(dtype, &[rows, columns as u64]);
         run_between_canaries(cpu, &request(split, vec![whole]), &mut generator.rng);
     }

@@ -37,10 +37,6 @@ impl<B: Backend> Device<B> {
         DeviceInfo { kind, name: self.name.clone(), description, workers: self.workers.count() }
     }
 
-    pub fn cached(&self, key: &Key) -> Option<Arc<Primitive<B::Tuning>>> {
-        self.cache.peek(key)
-    }
-
     pub fn count_hit(&self) {
         self.cache.count_hit();
     }
@@ -55,7 +51,7 @@ impl<B: Backend> Device<B> {
 
 /// A stage's plan, and the places of its outputs.
 pub(super) struct Bound<T> {
-    pub plan: Arc<Plan<T>>,
+    plan: Arc<Plan<T>>,
     targets: Targets,
     outputs: Outputs,
     buffer_bytes: u64,
@@ -121,14 +117,11 @@ pub(super) fn bind<T>(
     Ok(Bound { plan: Arc::new(plan), targets, outputs, buffer_bytes, computed })
 }
 
-/// Binds a stage and gives it memory. Returns its work, its outputs, and whatever came with the primitive.
-pub fn prepare<T, X>(
-    Stage { key, maps, sources, outputs, computed, .. }: Stage,
-    regions: &[Option<SharedRange>],
-    primitive: impl FnOnce(Key) -> (Arc<Primitive<T>>, X),
+/// Binds a stage to a primitive that the caller keeps, and gives it memory.
+pub fn prepare<T>(
+    Stage { maps, sources, outputs, computed, .. }: Stage,
+    primitive: Arc<Primitive<T>>,
     allocate: impl FnOnce(usize) -> Result<Buffer>,
-) -> Result<(Work<T>, Outputs, X)> {
-    let (primitive, extra) = primitive(key);
-    let bound = bind(maps, &sources, outputs, computed, regions, primitive)?;
-    bound.work(sources, allocate).map(|(work, outputs)| (work, outputs, extra))
+) -> Result<(Work<T>, Outputs)> {
+    bind(maps, &sources, outputs, computed, &[], primitive)?.work(sources, allocate)
 }

@@ -3,14 +3,13 @@
 mod cache;
 #[cfg(test)]
 mod canaries;
-mod course;
 mod device;
-mod lane;
+mod inline;
+mod planner;
 #[cfg(test)]
 mod program_tests;
 mod reply;
 mod request;
-mod template;
 #[cfg(test)]
 mod tests;
 
@@ -19,30 +18,32 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering},
 };
 
-pub use course::{Course, Next, Ready};
 pub use device::prepare;
-pub use lane::Lane;
+pub use inline::InlineBatch;
+pub use planner::{Needs, Next, Planner, Ready};
 pub use reply::{Outputs, Recipient, Response, Stats, lost};
-pub use request::{Draft, Request, Sharing, Wanted, Work};
-pub use template::{Filled, Template};
+pub use request::{Computation, Draft, Request, Sharing, Wanted};
 
 use self::{
-    device::Device,
+    device::{Bound, Device},
     reply::{Pending, Running},
 };
 use crate::{
     backend::{
-        Backend,
-        cpu::Cpu,
+        Backend, Inputs,
+        cpu::{Cpu, Tuning},
         cuda::{self, FaultHook, Gpu, GpuWorker},
     },
     catalog::Catalog,
     error::{Error, Result, error},
-    memory::{Budget, Buffer, Pool, Regions, Reservation, Shelf},
+    memory::{Budget, Pool, Regions, Reservation},
     metrics::OpLabel,
-    op::Stage,
+    op::{Key, Stage},
     scheduler::Job,
 };
+
+/// Bounds what one [`Template`] holds.
+const MAX_TEMPLATE_TENSORS: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceKind {
@@ -84,6 +85,13 @@ pub struct DeviceInfo {
     pub name: String,
     pub description: String,
     pub workers: usize,
+}
+
+/// A bound plan that depends on no input's bytes, and so serves any request that differs only in those.
+pub struct Template {
+    pub label: OpLabel,
+    pub needs: Needs,
+    bound: Bound<Tuning>,
 }
 
 pub struct Engine {
@@ -172,80 +180,103 @@ impl Engine {
 
     /// Refuses what it can of a request whose bytes are still coming, and sizes the rest.
     pub fn forecast(&self, request: &Request) -> Result<u64> {
-        self.route(request).and_then(|_| course::forecast(request))
+        self.route(request).and_then(|_| planner::forecast(request))
     }
 
     /// Starts a request that has all its bytes.
-    pub fn course(&self, request: Request) -> Result<Course> {
-        self.route(&request).map(|device| Course::new(request, device))
+    pub fn planner(&self, request: Request) -> Result<Planner> {
+        self.route(&request).map(|device| Planner::new(request, device))
     }
 
-    /// A small CPU job is left in `lane`, which the caller runs when it has nothing more to add.
-    /// The outputs go on `shelf` if it has a buffer for them.
+    /// A small CPU job is left in `batch`, which the caller runs when it has nothing more to add. A
+    /// lone splice whose primitive was cached also gives its template.
     pub fn submit(
         &self,
         ready: Ready,
         reservation: Reservation,
-        shelf: Option<&Arc<Shelf>>,
-        lane: &mut Lane,
+        batch: &mut InlineBatch,
         recipient: impl Recipient,
-    ) {
-        let Ready { stage, label, device, reply_bytes, sharing, names, earlier } = ready;
-        let missing_ids = stage.missing_ids;
+    ) -> Option<Template> {
+        let Ready { needs, stage, label, device, sharing, names, earlier } = ready;
+        let is_plain = matches!(stage.key, Key::Splice(_))
+            && sharing.is_none()
+            && names.is_none()
+            && stage.sources.len() + stage.outputs.len() <= MAX_TEMPLATE_TENSORS;
         let pending = Pending {
-            recipient,
-            reservation,
-            reply_bytes,
             device,
             sharing,
             names,
             earlier,
-            missing_ids,
+            missing_ids: stage.missing_ids,
+            ..Pending::new(recipient, reservation, needs.reply_bytes)
         };
         match (device, &self.gpus) {
             (DeviceKind::Cpu, _) => {
-                if let Some((job, cost)) = self.job(&self.cpu, stage, label, shelf, pending) {
-                    lane.add(&self.cpu, job, cost);
-                }
+                let push = |job, cost| batch.add(&self.cpu, job, cost);
+                let (bound, cache_hit) =
+                    self.bind_and_push(&self.cpu, stage, label, pending, push)?;
+                return (is_plain && cache_hit).then_some(Template { label, needs, bound });
             }
             (DeviceKind::Cuda, Ok(gpus)) => {
                 let gpu = self.pick(gpus);
-                if let Some((job, cost)) = self.job(gpu, stage, label, shelf, pending) {
-                    gpu.workers.push(job, cost);
-                }
+                self.bind_and_push(gpu, stage, label, pending, |job, cost| {
+                    gpu.workers.push(job, cost)
+                });
             }
             (DeviceKind::Cuda, Err(why)) => pending.fail(why.clone()),
         }
+        None
     }
 
-    pub fn run_lane(&self, lane: &mut Lane) {
-        lane.run(&self.cpu);
+    pub fn submit_again(
+        &self,
+        Template { label, needs, bound }: &Template,
+        inputs: Inputs,
+        reservation: Reservation,
+        batch: &mut InlineBatch,
+        recipient: impl Recipient,
+    ) {
+        self.cpu.count_hit();
+        let pending = Pending::new(recipient, reservation, needs.reply_bytes);
+        match bound.work(inputs, |bytes| self.pool.take(bytes)) {
+            Ok((work, outputs)) => {
+                let (cost, owner) =
+                    (self.cpu.backend.cost(&work), Running { pending, outputs, cache_hit: true });
+                batch.add(&self.cpu, Job::new(work, *label, Box::new(owner)), cost);
+            }
+            Err(error) => pending.fail(error),
+        }
+    }
+
+    pub fn run_inline(&self, batch: &mut InlineBatch) {
+        batch.run(&self.cpu);
     }
 
     /// Submits requests together and waits for them all. For tools; the server never blocks.
     pub fn run_all(&self, requests: Vec<Request>) -> Vec<Result<Response>> {
-        let mut lane = Lane::default();
+        let mut batch = InlineBatch::default();
         let submit = |request: Request| {
-            let (mut course, mut reservation) = (self.course(request)?, self.budget.reservation());
+            let (mut planner, mut reservation) =
+                (self.planner(request)?, self.budget.reservation());
             loop {
                 let (sender, receiver) = tokio::sync::oneshot::channel();
-                match course.advance(reservation.bytes(), true, &self.pool)? {
+                match planner.advance(reservation.bytes(), true, &self.pool)? {
                     Next::Room(bytes) => reservation.try_hold(bytes)?,
                     Next::Slow => {}
                     Next::Temporary(ready) => {
-                        self.submit(ready, self.budget.reservation(), None, &mut lane, sender);
-                        self.run_lane(&mut lane);
-                        course.resume(receiver.blocking_recv().map_err(|_| lost())??);
+                        self.submit(ready, self.budget.reservation(), &mut batch, sender);
+                        self.run_inline(&mut batch);
+                        planner.resume(receiver.blocking_recv().map_err(|_| lost())??);
                     }
                     Next::Last(ready) => {
-                        self.submit(ready, reservation, None, &mut lane, sender);
+                        self.submit(ready, reservation, &mut batch, sender);
                         return Ok(receiver);
                     }
                 }
             }
         };
         let receivers: Vec<Result<_>> = requests.into_iter().map(submit).collect();
-        self.run_lane(&mut lane);
+        self.run_inline(&mut batch);
         receivers
             .into_iter()
             .map(|receiver| receiver?.blocking_recv().map_err(|_| lost())?)
@@ -259,28 +290,35 @@ impl Engine {
         in_turn.find(|gpu| gpu.backend.check_healthy().is_ok()).unwrap_or(&gpus[first])
     }
 
-    fn output_buffer(&self, shelf: Option<&Arc<Shelf>>, bytes: usize) -> Result<Buffer> {
-        shelf.and_then(|shelf| shelf.take(bytes)).map_or_else(|| self.pool.take(bytes), Ok)
-    }
-
-    /// The job and its cost, or `None` once the recipient has been told why there is no job.
-    fn job<B: Backend>(
+    /// Hands `push` the stage's job and its cost. Returns what was bound and whether its primitive was
+    /// cached, or `None` once the recipient has been told why there is no job.
+    fn bind_and_push<B: Backend>(
         &self,
         device: &Device<B>,
-        stage: Stage,
+        Stage { key, maps, sources, outputs, computed, .. }: Stage,
         label: OpLabel,
-        shelf: Option<&Arc<Shelf>>,
         pending: Pending<impl Recipient>,
-    ) -> Option<(Job<B::Tuning>, u64)> {
-        let regions = pending.sharing.as_ref().map_or(&[][..], |sharing| &sharing.outputs);
-        let allocate = |bytes| self.output_buffer(shelf, bytes);
-        match prepare(stage, regions, |key| device.primitive(key), allocate) {
-            Ok((work, outputs, cache_hit)) => {
+        push: impl FnOnce(Job<B::Tuning>, u64),
+    ) -> Option<(Bound<B::Tuning>, bool)> {
+        let (primitive, cache_hit) = device.primitive(key);
+        let bound = device::bind(
+            maps,
+            &sources,
+            outputs,
+            computed,
+            planner::regions(&pending.sharing),
+            primitive,
+        );
+        match bound
+            .and_then(|bound| Ok((bound.work(sources, |bytes| self.pool.take(bytes))?, bound)))
+        {
+            Ok(((work, outputs), bound)) => {
                 let cost = device.backend.cost(&work);
-                Some((
+                push(
                     Job::new(work, label, Box::new(Running { pending, outputs, cache_hit })),
                     cost,
-                ))
+                );
+                Some((bound, cache_hit))
             }
             Err(error) => {
                 pending.fail(error);

@@ -97,6 +97,21 @@ pub(super) struct Running<R> {
 }
 
 impl<R: Recipient> Pending<R> {
+    /// For a plain op on the CPU.
+    pub fn new(recipient: R, reservation: Reservation, reply_bytes: u64) -> Self {
+        let (sharing, names, earlier, missing_ids) = Default::default();
+        Self {
+            recipient,
+            reservation,
+            reply_bytes,
+            device: DeviceKind::Cpu,
+            sharing,
+            names,
+            earlier,
+            missing_ids,
+        }
+    }
+
     pub fn fail(self, error: Error) {
         drop(self.reservation);
         self.recipient.deliver(Err(error));

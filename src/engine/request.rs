@@ -7,11 +7,11 @@ use bytes::Bytes;
 
 use super::{DeviceKind, Engine};
 use crate::{
-    catalog::{Runnable, Snapshot},
+    catalog::Snapshot,
     error::{Error, Result, ensure, error, quoted},
     memory::SharedRange,
     metrics::OpLabel,
-    op::{NamedStep, Op, Program},
+    op::{Compiled, NamedStep, Op, Program},
     tensor::{Input, NamedRange, Payload, Spec, Tensor},
 };
 
@@ -30,15 +30,19 @@ pub enum Wanted {
 }
 
 #[derive(Clone, Debug)]
-pub enum Work {
+pub enum Computation {
     Op(Op),
-    /// With the position in the request of each of its inputs.
-    Program(Arc<Program>, Vec<usize>),
+    Program {
+        program: Arc<Program>,
+        /// Where each of its inputs is in the request.
+        positions: Vec<usize>,
+        compiled: Option<Arc<Compiled>>,
+    },
 }
 
 #[derive(Clone)]
 pub struct Request {
-    pub work: Work,
+    pub work: Computation,
     /// A chunked input's data is empty until its chunks have come.
     pub inputs: Vec<Tensor>,
     pub device: Option<DeviceKind>,
@@ -54,82 +58,69 @@ pub struct Sharing {
     pub outputs: Vec<Option<SharedRange>>,
 }
 
-impl Work {
+impl Computation {
+    /// For a program whose inputs are the request's.
+    pub fn in_order(program: Program, inputs: usize) -> Self {
+        Self::Program {
+            program: Arc::new(program),
+            positions: (0..inputs).collect(),
+            compiled: None,
+        }
+    }
+
     pub fn label(&self) -> OpLabel {
         match self {
-            Self::Op(op) => op.label(),
-            Self::Program(program, _) => program.label(),
+            Self::Op(op) => op.signature().label,
+            Self::Program { program, .. } => program.label(),
         }
     }
 
     /// What its errors start with.
     pub fn title(&self) -> String {
         match self {
-            Self::Op(op) => op.label().name().to_owned(),
-            Self::Program(program, _) => program.title(),
-        }
-    }
-
-    /// Its steps' ops. A lone op is step 0.
-    pub(super) fn ops(&self) -> impl Iterator<Item = &Op> {
-        let (only, steps) = match self {
-            Self::Op(op) => (Some(op), &[][..]),
-            Self::Program(program, _) => (None, &program.steps[..]),
-        };
-        only.into_iter().chain(steps.iter().map(|step| &step.op))
-    }
-
-    /// The position in the request of one of a step's inputs, unless another step gives it.
-    pub(super) fn position(&self, step: usize, input: usize) -> Option<usize> {
-        match self {
-            Self::Op(_) => Some(input),
-            Self::Program(program, positions) => {
-                positions.get(*program.steps[step].inputs.get(input)?).copied()
-            }
-        }
-    }
-
-    /// Says which step an error in binding it came from.
-    pub(super) fn blame(&self, step: usize, cause: Error) -> Error {
-        match self {
-            Self::Op(op) => cause.within(op.label().name()),
-            Self::Program(program, _) => {
-                program.blame(step, cause.within(program.steps[step].op.label().name()))
-            }
+            Self::Op(op) => op.name().to_owned(),
+            Self::Program { program, .. } => program.title(),
         }
     }
 
     /// The positions of the inputs whose values are read, as indices, counts or lengths.
-    pub fn integer_inputs(&self) -> Vec<usize> {
-        let position = |(step, op): (usize, &Op)| self.position(step, op.integer_input()?);
-        self.ops().enumerate().filter_map(position).collect()
+    pub(super) fn integer_inputs(&self) -> Vec<usize> {
+        match self {
+            Self::Op(op) => Vec::from_iter(op.integer_input()),
+            Self::Program { program, positions, .. } => {
+                let values = program
+                    .steps
+                    .iter()
+                    .filter_map(|step| step.inputs.get(step.op.integer_input()?));
+                values.filter_map(|&value| positions.get(value).copied()).collect()
+            }
+        }
     }
 }
 
 impl Engine {
-    /// Also returns the positions of the inputs that are marked as chunked.
-    pub fn resolve(&self, draft: Draft) -> Result<(Request, Vec<usize>)> {
-        self.resolve_in(|| self.catalog.snapshot(), draft)
-    }
-
-    /// For a draft that was made with a snapshot at hand. A plain op never asks for it.
-    pub fn resolve_in(
+    /// Also returns the positions of the inputs that are marked as chunked. `catalog` is the snapshot
+    /// that the draft was made with, if any; a plain op takes none.
+    pub fn resolve(
         &self,
-        catalog: impl FnOnce() -> Arc<Snapshot>,
         draft: Draft,
+        catalog: Option<Arc<Snapshot>>,
     ) -> Result<(Request, Vec<usize>)> {
         let Draft { work, mut inputs, device, output_regions } = draft;
-        let catalog = LazyCell::new(catalog);
+        let catalog = LazyCell::new(|| catalog.unwrap_or_else(|| self.catalog.snapshot()));
+        let mut recipe_call = None;
         let work = match work {
-            Wanted::Op(op) => Work::Op(op),
+            Wanted::Op(op) => Computation::Op(op),
             Wanted::Program { steps, outputs } => {
                 let names = inputs.iter().map(|input| input.name.as_str());
                 let program = Program::new(None, names, steps, outputs)
                     .map_err(|(_, cause)| cause.within("program"))?;
-                Work::Program(Arc::new(program), (0..inputs.len()).collect())
+                Computation::in_order(program, inputs.len())
             }
             Wanted::Recipe(name) => {
-                let Runnable { recipe, sizes, .. } = &**catalog.recipe(&name)?;
+                let runnable = catalog.recipe(&name)?;
+                let (program, mut sizes) =
+                    (Arc::clone(&runnable.recipe.program), runnable.sizes.clone());
                 let mut fit = || {
                     for input in &mut inputs {
                         if let Payload::Table(name) = &input.payload {
@@ -137,15 +128,18 @@ impl Engine {
                             describe_as(input, table)?;
                         }
                     }
-                    recipe.fit(sizes, &mut inputs)
+                    runnable.recipe.fit(&mut inputs, &mut sizes)
                 };
-                let positions = fit().map_err(|cause| cause.within(recipe.program.title()))?;
-                Work::Program(Arc::clone(&recipe.program), positions)
+                let positions = fit().map_err(|cause| cause.within(program.title()))?;
+                recipe_call = Some((runnable, sizes));
+                Computation::Program { program, positions, compiled: runnable.compiled.clone() }
             }
         };
 
         let (mut chunked, mut sharing) = (Vec::new(), Sharing::default());
-        let mut tensors = Vec::with_capacity(inputs.len());
+        let mut tensors = Vec::with_capacity(
+            recipe_call.as_ref().map_or(inputs.len(), |(it, _)| it.recipe.inputs.len()),
+        );
         for (at, mut input) in inputs.into_iter().enumerate() {
             let name = std::mem::take(&mut input.name);
             let tensor = || {
@@ -153,7 +147,10 @@ impl Engine {
                     (None, std::mem::replace(&mut input.payload, Payload::Chunked));
                 let data = match payload {
                     Payload::Data(data) => Some(data),
-                    Payload::Chunked => (chunked.push(at), None).1,
+                    Payload::Chunked => {
+                        chunked.push(at);
+                        None
+                    }
                     Payload::Table(name) => {
                         let found = catalog.table(&name)?;
                         describe_as(&mut input, found)?;
@@ -172,6 +169,9 @@ impl Engine {
                 cause.within(format_args!("{}: input {at}{named}", work.title()))
             })?);
         }
+        if let Some((runnable, sizes)) = recipe_call {
+            runnable.add_own_inputs(&sizes, &mut tensors)?;
+        }
         if output_regions.iter().any(Option::is_some) {
             for (at, range) in output_regions.iter().enumerate() {
                 let range = range.as_ref().map(|range| self.range(range)).transpose();
@@ -184,10 +184,7 @@ impl Engine {
         Ok((Request { work, inputs: tensors, device, sharing }, chunked))
     }
 
-    pub(super) fn range(
-        &self,
-        NamedRange { region, offset, size }: &NamedRange,
-    ) -> Result<SharedRange> {
+    fn range(&self, NamedRange { region, offset, size }: &NamedRange) -> Result<SharedRange> {
         self.regions()?.range(region, *offset, *size)
     }
 }

@@ -9,7 +9,7 @@ use crate::{
         cpu::{Family, Isa, Tuning},
     },
     error::Reason,
-    op::{Missing, Op, PadValue, Pieces, Truncate},
+    op::{self, Missing, Op, PadValue, Pieces, Truncate},
     plan::{Move, Plan, Primitive, Rows},
     selftest::{
         check,
@@ -79,21 +79,20 @@ fn requests_match_the_reference_when_shared_among_workers() {
 }
 
 fn work(request: Request, stale: u8) -> (crate::backend::Work<Tuning>, Outputs) {
-    let primitive = |key: crate::op::Key| {
-        (Arc::new(Primitive::new(key.lower(), |pattern| Cpu::detect().tune(pattern))), ())
-    };
+    let stage = only_stage(&request).unwrap();
+    let primitive = Primitive::new(stage.key.lower(), |pattern| Cpu::detect().tune(pattern));
     let allocate = |bytes: usize| {
-        Pool::new(0).take(bytes + 64).map(|mut buffer| (buffer.fill(stale), buffer).1)
+        let mut buffer = Pool::new(0).take(bytes + 64)?;
+        buffer.fill(stale);
+        Ok(buffer)
     };
-    let (work, outputs, ()) =
-        prepare(only_stage(&request).unwrap(), &[], primitive, allocate).unwrap();
-    (work, outputs)
+    prepare(stage, Arc::new(primitive), allocate).unwrap()
 }
 
 /// Requests of every op, and programs that need no temporary and move all their outputs.
 fn single_stages(seed: u64, times: usize) -> impl Iterator<Item = Request> {
     Generator::new(seed).every_op(times).into_iter().filter(|request| {
-        let is_op = matches!(request.work, Work::Op(_));
+        let is_op = matches!(request.work, Computation::Op(_));
         only_stage(request).is_some_and(|stage| is_op || stage.computed.is_empty())
     })
 }
@@ -173,28 +172,33 @@ fn the_parts_of_a_job_write_every_output_byte_once_and_nothing_else() {
 }
 
 fn reordered(engine: &Engine, tensor: &Tensor, layout: Layout) -> Tensor {
-    run(engine, Op::Concat { axis: 0, output_layout: Some(layout) }, std::slice::from_ref(tensor))
-        .unwrap()
-        .remove(0)
+    run(
+        engine,
+        Op::Concat(op::Concat { axis: 0, output_layout: Some(layout) }),
+        std::slice::from_ref(tensor),
+    )
+    .unwrap()
+    .remove(0)
 }
 
 #[test]
 fn split_undoes_concat() {
     let (engine, mut generator) = (engine(|_| {}), Generator::new(13));
     for _ in 0..300 {
-        let Request { work: Work::Op(op @ Op::Concat { axis, .. }), inputs, .. } =
-            generator.concat()
+        let Request {
+            work: Computation::Op(op @ Op::Concat(op::Concat { axis, .. })), inputs, ..
+        } = generator.concat()
         else {
             unreachable!()
         };
         let extent = |input: &Tensor| {
             input.spec.shape()[axis.rem_euclid(input.spec.shape().len() as i64) as usize] as i64
         };
-        let split = Op::Split {
+        let split = Op::Split(op::Split {
             axis,
             pieces: Pieces::Sections(inputs.iter().map(extent).collect()),
             skip: Vec::new(),
-        };
+        });
         let pieces = run(&engine, split, &run(&engine, op, &inputs).unwrap()).unwrap();
         assert_eq!(pieces.len(), inputs.len());
         for (piece, input) in pieces.iter().zip(&inputs) {
@@ -210,11 +214,16 @@ fn sequences_come_back_from_a_batch_and_from_padding() {
     let (engine, mut generator) = (engine(|_| {}), Generator::new(14));
     for _ in 0..300 {
         let (input, reverse) = ([generator.sequences()], generator.rng.bool());
-        let batch = run(&engine, Op::SequenceToBatch { reverse }, &input).unwrap();
+        let batch =
+            run(&engine, Op::SequenceToBatch(op::SequenceToBatch { reverse }), &input).unwrap();
         let lod = input[0].spec.lod().clone();
-        assert!(run(&engine, Op::BatchToSequence { reverse, lod }, &batch[..1]).unwrap() == input);
+        assert!(
+            run(&engine, Op::BatchToSequence(op::BatchToSequence { reverse, lod }), &batch[..1])
+                .unwrap()
+                == input
+        );
         let padded = run(&engine, pad(None), &input).unwrap();
-        assert!(run(&engine, Op::SequenceUnpad, &padded).unwrap() == input);
+        assert!(run(&engine, Op::SequenceUnpad(op::SequenceUnpad), &padded).unwrap() == input);
     }
 }
 
@@ -229,13 +238,14 @@ fn scattering_undoes_gathering_by_a_permutation() {
         let index = integers(Dtype::Int32, &order);
         let gathered = run(
             &engine,
-            Op::GatherRows { missing: Missing::Refuse },
+            Op::GatherRows(op::GatherRows { missing: Missing::Refuse }),
             &[table.clone(), index.clone()],
         )
         .unwrap()
         .remove(0);
         assert!(
-            run(&engine, Op::ScatterRows { rows }, &[gathered, index]).unwrap()[0].data
+            run(&engine, Op::ScatterRows(op::ScatterRows { rows }), &[gathered, index]).unwrap()[0]
+                .data
                 == table.data
         );
     }
@@ -260,7 +270,11 @@ fn every_layout_goes_to_every_other_and_back() {
 }
 
 fn pad(length: Option<i64>) -> Op {
-    Op::SequencePad { length, pad_value: PadValue::ZERO, truncate: Truncate::Refuse }
+    Op::SequencePad(op::SequencePad {
+        length,
+        pad_value: PadValue::ZERO,
+        truncate: Truncate::Refuse,
+    })
 }
 
 const HUGE: i64 = 1 << 40;
@@ -270,9 +284,12 @@ fn amplifying(width: u64) -> [(Op, Vec<Tensor>); 3] {
     let row =
         Generator::new(0).tensor(Dtype::Float32, &[1, width], Layout::RowMajor, one_level(&[1]));
     [
-        (Op::RepeatRows, vec![row.clone(), integers(Dtype::Int64, &[HUGE])]),
+        (Op::RepeatRows(op::RepeatRows), vec![row.clone(), integers(Dtype::Int64, &[HUGE])]),
         (pad(Some(HUGE)), vec![row.clone()]),
-        (Op::ScatterRows { rows: HUGE }, vec![row, integers(Dtype::Int64, &[HUGE - 1])]),
+        (
+            Op::ScatterRows(op::ScatterRows { rows: HUGE }),
+            vec![row, integers(Dtype::Int64, &[HUGE - 1])],
+        ),
     ]
 }
 
@@ -295,25 +312,27 @@ fn rows_of_no_width_cost_nothing_however_many() {
     let vast = generator.plain(Dtype::Complex128, &[rows, rows, 0, rows]);
     let no_rows =
         generator.tensor(Dtype::Int64, &[0, rows + 3, rows, rows], Layout::Nchw8c, Lod::NONE);
-    let halves = |axis| Op::Split { axis, pieces: Pieces::Sections(vec![5, -1]), skip: Vec::new() };
-    let concat = |axis, layout| Op::Concat { axis, output_layout: Some(layout) };
+    let halves = |axis| {
+        Op::Split(op::Split { axis, pieces: Pieces::Sections(vec![5, -1]), skip: Vec::new() })
+    };
+    let concat = |axis, layout| Op::Concat(op::Concat { axis, output_layout: Some(layout) });
     let cases = [
         (concat(0, Layout::RowMajor), vec![empty.clone(); 2]),
         (concat(1, Layout::Nchw16c), vec![vast.clone(); 2]),
         (concat(1, Layout::Nchw16c), vec![no_rows.clone(); 2]),
         (halves(3), vec![vast.clone()]),
         (halves(1), vec![no_rows]),
-        (Op::Stack { axis: 0 }, vec![vast.clone(); 3]),
-        (Op::Stack { axis: 2 }, vec![vast.clone(); 3]),
+        (Op::Stack(op::Stack { axis: 0 }), vec![vast.clone(); 3]),
+        (Op::Stack(op::Stack { axis: 2 }), vec![vast.clone(); 3]),
         (
-            Op::GatherRows { missing: Missing::Refuse },
+            Op::GatherRows(op::GatherRows { missing: Missing::Refuse }),
             vec![vast, integers(Dtype::Int64, &[HUGE - 1])],
         ),
-        (Op::BatchToSequence { reverse: true, lod }, vec![empty.clone()]),
-        (Op::SequenceConcat, vec![empty.clone(); 2]),
+        (Op::BatchToSequence(op::BatchToSequence { reverse: true, lod }), vec![empty.clone()]),
+        (Op::SequenceConcat(op::SequenceConcat), vec![empty.clone(); 2]),
         (pad(None), vec![empty.clone()]),
         (
-            Op::SequenceUnpad,
+            Op::SequenceUnpad(op::SequenceUnpad),
             vec![generator.plain(Dtype::Int8, &[2, rows, 0]), integers(Dtype::Int64, &[HUGE, 7])],
         ),
     ];
@@ -324,7 +343,9 @@ fn rows_of_no_width_cost_nothing_however_many() {
         assert!(output.data.is_empty(), "{op:?}");
     }
     // Its row index is an output, and so is not free.
-    let refused = run(&engine, Op::SequenceToBatch { reverse: false }, &[empty]).unwrap_err();
+    let refused =
+        run(&engine, Op::SequenceToBatch(op::SequenceToBatch { reverse: false }), &[empty])
+            .unwrap_err();
     assert_eq!(refused.reason(), Reason::TooLarge);
 }
 
@@ -346,22 +367,15 @@ fn a_worker_survives_a_panic_and_skips_abandoned_jobs() {
     let mut engine = engine(|_| {});
     engine.cpu = Device::start("cpu", Cpu::detect(), vec![Troubled(gate, 0)], 0).unwrap();
     let submit = || {
-        let request =
-            request(Op::Stack { axis: 0 }, vec![Generator::new(0).plain(Dtype::Int8, &[3])]);
+        let request = request(
+            Op::Stack(op::Stack { axis: 0 }),
+            vec![Generator::new(0).plain(Dtype::Int8, &[3])],
+        );
         let (sender, receiver) = tokio::sync::oneshot::channel();
-        let pending = Pending {
-            missing_ids: 0,
-            recipient: sender,
-            reservation: engine.budget.reservation(),
-            reply_bytes: 0,
-            device: DeviceKind::Cpu,
-            sharing: None,
-            names: None,
-            earlier: None,
-        };
-        let job =
-            engine.job(&engine.cpu, only_stage(&request).unwrap(), OpLabel::Stack, None, pending);
-        (job.unwrap().0, receiver)
+        let (pending, mut job) = (Pending::new(sender, engine.budget.reservation(), 0), None);
+        let (stage, label) = (only_stage(&request).unwrap(), request.work.label());
+        engine.bind_and_push(&engine.cpu, stage, label, pending, |made, _| job = Some(made));
+        (job.unwrap(), receiver)
     };
     let outcome = |abandoned: usize| {
         (0..abandoned).for_each(|_| {

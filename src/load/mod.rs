@@ -14,7 +14,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use bytes::Bytes;
 use hdrhistogram::Histogram;
 pub use options::Options;
 use prost::Message;
@@ -24,12 +23,12 @@ use tokio::{sync::Semaphore, task::JoinSet, time::timeout};
 
 use self::{
     region::Region,
-    scenario::{Case, TABLES, Table},
+    scenario::{Case, Reply, TABLES, Table},
 };
 use crate::{
-    client::{Connection, DESCRIBE, RUN, Target},
+    client::{Client, Connection, Target, refusal},
     selftest::generate::Generator,
-    server::{frames, proto},
+    server::proto,
 };
 
 /// How long the requests in flight at the end get to finish.
@@ -56,31 +55,16 @@ pub struct Report {
     pub kernel_p50_seconds: f64,
 }
 
-struct Reply {
-    response: proto::RunResponse,
-    /// The first output's bytes, unless they are in shared memory.
-    data: Bytes,
-}
-
-impl From<proto::RunResponse> for Reply {
-    fn from(response: proto::RunResponse) -> Self {
-        let data = match response.outputs.first().and_then(|output| output.payload.clone()) {
-            Some(proto::tensor::Payload::Data(data)) => data,
-            _ => Bytes::new(),
-        };
-        Self { response, data }
-    }
-}
-
 #[derive(Clone)]
 enum Channel {
-    Unary(Connection),
+    Unary(Client),
     Stream(Rc<stream::Shared>),
 }
 
 struct Tally {
     latency_ns: Histogram<u64>,
     kernel_ns: Histogram<u64>,
+    output_bytes: u64,
     errors: u64,
     first_error: Option<String>,
 }
@@ -89,8 +73,9 @@ struct Load {
     scenario: Scenario,
     tables: Vec<Rc<Table>>,
     generator: RefCell<Generator>,
-    /// Each with its message, behind its prefix.
-    prepared: Vec<(Rc<Case>, Bytes)>,
+    vary_batch: bool,
+    /// Empty if each request is drawn afresh.
+    prepared: Vec<Rc<Case>>,
     region: Option<Region>,
     start: Instant,
     end: Instant,
@@ -102,31 +87,31 @@ struct Load {
     tally: RefCell<Tally>,
 }
 
-fn framed(request: &proto::RunRequest) -> Bytes {
-    frames::framed(&request.encode_to_vec())
-}
-
 pub async fn run(target: &Target, options: &Options) -> Result<Report> {
-    let (first, scenario) = (target.connect().await?, options.scenario);
+    let Options { scenario, vary_batch, .. } = *options;
+    let mut first = target.connect().await?;
     let tables =
-        if scenario == Scenario::Ranking { tables(&first, options).await? } else { Vec::new() };
+        if scenario == Scenario::Ranking { tables(&mut first, options).await? } else { Vec::new() };
     let mut generator = Generator::new(fastrand::u64(..));
-    let case = |_| {
-        scenario.case(&mut generator, &tables).map(|case| (framed(&case.request), Rc::new(case)))
+    let (batch_sizes, variants) = (scenario.batch_sizes(vary_batch), scenario.variants(vary_batch));
+    let largest = scenario.case(&mut generator, &tables, *batch_sizes.end())?.output_bytes();
+    // Spread evenly, so that every load has the same mean size.
+    let case = |at: u64| {
+        let step = (2 * at + 1) * (batch_sizes.end() + 1 - batch_sizes.start()) / (2 * variants);
+        scenario.case(&mut generator, &tables, batch_sizes.start() + step).map(Rc::new)
     };
-    let prepared: Vec<_> =
-        (0..scenario.variants().unwrap_or(1)).map(case).collect::<Result<_>>()?;
-    let output_bytes = prepared[0].1.output_bytes();
+    let mut prepared: Vec<_> = (0..variants).map(case).collect::<Result<_>>()?;
+    generator.rng.shuffle(&mut prepared);
     let mut channels = Vec::new();
     for at in 0..options.connections.min(options.concurrency) {
-        let connection = if at == 0 { first.clone() } else { target.connect().await? };
+        let client = if at == 0 { first.client.clone() } else { target.connect().await?.client };
         channels.push(match options.stream {
-            true => Channel::Stream(stream::Shared::open(&connection).await?),
-            false => Channel::Unary(connection),
+            true => Channel::Stream(stream::Shared::open(client)),
+            false => Channel::Unary(client),
         });
     }
     let region = match options.shared_memory {
-        true => Some(Region::register(&first, options.concurrency, output_bytes).await?),
+        true => Some(Region::register(&mut first.client, options.concurrency, largest).await?),
         false => None,
     };
     let (start, histogram) = (Instant::now(), Histogram::new(3)?);
@@ -135,17 +120,21 @@ pub async fn run(target: &Target, options: &Options) -> Result<Report> {
         scenario,
         tables,
         generator: RefCell::new(generator),
-        prepared: prepared.into_iter().map(|(message, case)| (case, message)).collect(),
+        vary_batch,
+        prepared,
         region,
         start,
         end,
         count: options.count,
         check_every: options.check_every,
         started: Cell::new(0),
-        arrivals: options.rate.map(|rate| pace(start, end, Duration::from_secs_f64(1.0 / rate))),
+        arrivals: options
+            .rate
+            .map(|rate| arrivals(start, end, Duration::from_secs_f64(1.0 / rate))),
         tally: RefCell::new(Tally {
             latency_ns: histogram.clone(),
             kernel_ns: histogram,
+            output_bytes: 0,
             errors: 0,
             first_error: None,
         }),
@@ -163,17 +152,16 @@ pub async fn run(target: &Target, options: &Options) -> Result<Report> {
     let seconds = timeout(options.duration + GRACE, all_ended).await;
     if let Some(region) = &load.region {
         // A server that has gone has no regions.
-        let _ = timeout(GRACE, region.unregister(&first)).await;
+        let _ = timeout(GRACE, region.unregister(&mut first.client)).await;
     }
     let seconds = seconds
         .ok()
         .with_context(|| format!("replies were still missing {GRACE:?} after the end"))??;
-    Ok(load.tally.borrow().report(seconds, output_bytes))
+    Ok(load.tally.borrow().report(seconds))
 }
 
-async fn tables(connection: &Connection, options: &Options) -> Result<Vec<Rc<Table>>> {
-    let description: proto::DescribeResponse =
-        connection.unary(DESCRIBE, &proto::DescribeRequest {}).await?;
+async fn tables(connection: &mut Connection, options: &Options) -> Result<Vec<Rc<Table>>> {
+    let description = connection.describe().await?;
     let table = |name: &str| {
         let found = description.tables.iter().find(|table| table.name == name);
         let found = found.with_context(|| {
@@ -191,7 +179,7 @@ async fn tables(connection: &Connection, options: &Options) -> Result<Vec<Rc<Tab
 
 /// Gives out a permit as each arrival is due. It has a thread, since tokio's timers are coarser than
 /// a small call's whole latency.
-fn pace(start: Instant, end: Instant, gap: Duration) -> (Duration, Arc<Semaphore>) {
+fn arrivals(start: Instant, end: Instant, gap: Duration) -> (Duration, Arc<Semaphore>) {
     let permits = Arc::new(Semaphore::new(0));
     let given = Arc::clone(&permits);
     thread::spawn(move || {
@@ -223,38 +211,32 @@ impl Load {
         (number < self.count && Instant::now() < self.end).then_some((number, due))
     }
 
-    fn request(&self, number: u64, slot: u32) -> Result<(Rc<Case>, Bytes)> {
-        let (case, message) = match self.scenario.variants() {
-            Some(count) => self.prepared[number as usize % count].clone(),
-            None => (
-                Rc::new(self.scenario.case(&mut self.generator.borrow_mut(), &self.tables)?),
-                Bytes::new(),
-            ),
-        };
-        if self.region.is_none() && !message.is_empty() {
-            return Ok((case, message));
+    fn case(&self, number: u64) -> Result<Rc<Case>> {
+        if let Some(at) = (number as usize).checked_rem(self.prepared.len()) {
+            return Ok(Rc::clone(&self.prepared[at]));
         }
-        let output_regions = self.region.iter().map(|region| region.slot(slot)).collect();
-        let message = framed(&proto::RunRequest { output_regions, ..case.request.clone() });
-        Ok((case, message))
+        let generator = &mut *self.generator.borrow_mut();
+        let rows = generator.rng.u64(self.scenario.batch_sizes(self.vary_batch));
+        self.scenario.case(generator, &self.tables, rows).map(Rc::new)
     }
 
     /// One caller's loop. A failed call is counted, but a wrong reply ends the load.
-    async fn call_on(self: Rc<Self>, channel: Channel, slot: u32) -> Result<()> {
+    async fn call_on(self: Rc<Self>, mut channel: Channel, slot: u32) -> Result<()> {
         let (mut shared, mut failures) = (Vec::new(), 0);
         while failures < MAX_FAILURES
             && let Some((number, due)) = self.next_turn().await
         {
-            let (case, message) = self.request(number, slot)?;
+            let case = self.case(number)?;
+            let output_regions = self.region.iter().map(|region| region.slot(slot)).collect();
+            let request = proto::RunRequest { output_regions, ..case.request.clone() };
             let sent = due.unwrap_or_else(Instant::now);
-            let outcome = match &channel {
-                Channel::Unary(connection) => connection
-                    .unary_framed::<proto::RunResponse>(RUN, message)
+            let outcome = match &mut channel {
+                Channel::Unary(client) => client
+                    .run(request)
                     .await
-                    .map(Reply::from),
-                Channel::Stream(stream) => {
-                    stream.call(number, message.slice(frames::PREFIX_BYTES..)).await
-                }
+                    .map(|reply| reply.into_inner().into())
+                    .map_err(refusal),
+                Channel::Stream(stream) => stream.call(number, request).await,
             };
             let (latency, tally) = (sent.elapsed(), &mut *self.tally.borrow_mut());
             let Ok(Reply { response, data }) = outcome.map_err(|cause| tally.fail(&cause)) else {
@@ -270,6 +252,7 @@ impl Load {
             }
             tally.latency_ns.record(latency.as_nanos() as u64)?;
             tally.kernel_ns.record(response.stats.unwrap_or_default().kernel_ns)?;
+            tally.output_bytes += case.output_bytes() as u64;
             failures = 0;
         }
         Ok(())
@@ -282,7 +265,7 @@ impl Tally {
         self.first_error.get_or_insert_with(|| format!("{cause:#}"));
     }
 
-    fn report(&self, seconds: f64, output_bytes: usize) -> Report {
+    fn report(&self, seconds: f64) -> Report {
         let (requests, latency) =
             (self.latency_ns.len(), |part| self.latency_ns.value_at_quantile(part) as f64 / 1e9);
         Report {
@@ -291,7 +274,7 @@ impl Tally {
             first_error: self.first_error.clone(),
             seconds,
             requests_per_second: requests as f64 / seconds,
-            bytes_per_second: requests as f64 * output_bytes as f64 / seconds,
+            bytes_per_second: self.output_bytes as f64 / seconds,
             p50_seconds: latency(0.5),
             p90_seconds: latency(0.9),
             p99_seconds: latency(0.99),
@@ -307,7 +290,11 @@ impl Tally {
 pub fn payload(scenario: Scenario, messages: Option<u32>, ids_below: u64) -> Result<Vec<u8>> {
     let tables = TABLES.map(|_| Rc::new(Table { rows: ids_below, row_bytes: 0, data: None }));
     let mut generator = Generator::new(1);
-    let mut request = || scenario.case(&mut generator, &tables).map(|case| case.request);
+    let mut request = || {
+        scenario
+            .case(&mut generator, &tables, *scenario.batch_sizes(false).end())
+            .map(|case| case.request)
+    };
     let Some(messages) = messages else { return Ok(request()?.encode_length_delimited_to_vec()) };
     let mut bytes = Vec::new();
     for id in 1..=u64::from(messages) {

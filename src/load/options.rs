@@ -12,6 +12,10 @@ pub struct Options {
     #[arg(long, value_enum, default_value = "small")]
     pub scenario: Scenario,
 
+    /// Vary the requests' rows: from 1 to 4 for small, else from half to one and a half times as many.
+    #[arg(long)]
+    pub vary_batch: bool,
+
     /// Send on one Stream for each connection, not by Run.
     #[arg(long)]
     pub stream: bool,

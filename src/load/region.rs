@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use rustix::{fs::Mode, shm};
 
 use crate::{
-    client::{Connection, REGISTER_REGION, UNREGISTER_REGION},
+    client::{Client, refusal},
     server::proto,
 };
 
@@ -17,7 +17,7 @@ pub struct Region {
 }
 
 impl Region {
-    pub async fn register(connection: &Connection, slots: u32, bytes: usize) -> Result<Self> {
+    pub async fn register(client: &mut Client, slots: u32, bytes: usize) -> Result<Self> {
         let name = format!("tensorsplice-load-{:016x}", fastrand::u64(..));
         let (key, slot_bytes) = (format!("/{name}"), bytes.next_multiple_of(4096) as u64);
         let flags = shm::OFlags::CREATE | shm::OFlags::EXCL | shm::OFlags::RDWR;
@@ -30,7 +30,7 @@ impl Region {
             proto::RegisterRegionRequest { name: name.clone(), key: key.clone(), offset: 0, size };
         let registered = async {
             file.set_len(size)?;
-            connection.unary::<proto::RegisterRegionResponse>(REGISTER_REGION, &request).await
+            client.register_region(request).await.map_err(refusal)
         };
         let registered = registered.await;
         // Both ends hold it open by now, so nothing is left in /dev/shm however this process ends.
@@ -50,11 +50,8 @@ impl Region {
         Ok(self.file.read_exact_at(place, u64::from(slot) * self.slot_bytes)?)
     }
 
-    pub async fn unregister(&self, connection: &Connection) -> Result<()> {
+    pub async fn unregister(&self, client: &mut Client) -> Result<()> {
         let request = proto::UnregisterRegionRequest { name: self.name.clone() };
-        connection
-            .unary::<proto::UnregisterRegionResponse>(UNREGISTER_REGION, &request)
-            .await
-            .map(drop)
+        client.unregister_region(request).await.map(drop).map_err(refusal)
     }
 }

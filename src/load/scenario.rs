@@ -1,6 +1,6 @@
 //! The requests that a load is made of, and the checks on their replies.
 
-use std::{path::Path, rc::Rc};
+use std::{ops::RangeInclusive, path::Path, rc::Rc};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -10,7 +10,7 @@ use crate::{
     client::request_message,
     engine::{Draft, Wanted},
     formats::TensorFile,
-    op::Op,
+    op::{self, Op},
     selftest::generate::{Generator, integers},
     server::proto,
     tensor::{Dtype, Input, Payload, Tensor},
@@ -30,7 +30,6 @@ pub enum Scenario {
     Ranking,
 }
 
-const CANDIDATES: u64 = 500;
 /// The ranking recipe's tables.
 pub const TABLES: [&str; 2] = ["item", "author"];
 
@@ -56,6 +55,22 @@ pub struct Case {
     columns: Vec<Columns>,
 }
 
+pub struct Reply {
+    pub response: proto::RunResponse,
+    /// The first output's bytes, unless they are in shared memory.
+    pub data: Bytes,
+}
+
+impl From<proto::RunResponse> for Reply {
+    fn from(response: proto::RunResponse) -> Self {
+        let data = match response.outputs.first().and_then(|output| output.payload.clone()) {
+            Some(proto::tensor::Payload::Data(data)) => data,
+            _ => Bytes::new(),
+        };
+        Self { response, data }
+    }
+}
+
 impl Table {
     pub fn read(&mut self, folder: &Path, name: &str) -> Result<()> {
         let path = folder.join(format!("{name}.npy"));
@@ -74,30 +89,53 @@ impl Table {
 }
 
 impl Scenario {
-    /// How many different requests are made beforehand; `None` if each is drawn afresh.
-    pub fn variants(self) -> Option<usize> {
+    pub fn batch_sizes(self, vary: bool) -> RangeInclusive<u64> {
+        let rows = match self {
+            Self::Small | Self::Unique => return 1..=if vary { 4 } else { 1 },
+            Self::Medium => 256,
+            Self::Large => 4096,
+            Self::Ranking => 500,
+        };
+        if vary { rows / 2..=rows + rows / 2 } else { rows..=rows }
+    }
+
+    /// How many different requests are made beforehand; none if each is drawn afresh.
+    pub fn variants(self, vary: bool) -> u64 {
         match self {
-            Self::Small => Some(64),
+            Self::Small => 64,
             // Far more than a server remembers.
-            Self::Unique => Some(1024),
-            Self::Medium => Some(4),
-            Self::Large => Some(2),
-            Self::Ranking => None,
+            Self::Unique => 1024,
+            Self::Medium => {
+                if vary {
+                    32
+                } else {
+                    4
+                }
+            }
+            Self::Large => {
+                if vary {
+                    5
+                } else {
+                    2
+                }
+            }
+            Self::Ranking => 0,
         }
     }
 
-    pub fn case(self, generator: &mut Generator, tables: &[Rc<Table>]) -> Result<Case> {
+    pub fn case(self, generator: &mut Generator, tables: &[Rc<Table>], rows: u64) -> Result<Case> {
         let (count, dims) = match self {
-            Self::Small | Self::Unique => (4, [1, 64]),
-            Self::Medium => (27, [256, 16]),
-            Self::Large => (4, [4096, 256]),
-            Self::Ranking => return ranking(generator, tables),
+            Self::Small | Self::Unique => (4, [rows, 64]),
+            Self::Medium => (27, [rows, 16]),
+            Self::Large => (4, [rows, 256]),
+            Self::Ranking => return ranking(generator, tables, rows),
         };
         let inputs: Vec<Tensor> =
             (0..count).map(|_| generator.plain(Dtype::Float32, &dims)).collect();
         // Joined beforehand, since checking a reply piece by piece can take as long as the call.
         let columns = vec![Columns::Rows(side_by_side(&inputs, dims[0] as usize))];
-        let mut request = message(Wanted::Op(Op::Concat { axis: 1, output_layout: None }), inputs)?;
+        let mut request =
+            message(Wanted::Op(Op::Concat(op::Concat { axis: 1, output_layout: None })), inputs)?;
         if self == Self::Unique {
             request.inputs[0].name = format!("{:08x}", generator.rng.u32(..));
         }
@@ -116,20 +154,20 @@ fn side_by_side(inputs: &[Tensor], rows: usize) -> Bytes {
     joined.into()
 }
 
-fn ranking(generator: &mut Generator, tables: &[Rc<Table>]) -> Result<Case> {
+fn ranking(generator: &mut Generator, tables: &[Rc<Table>], candidates: u64) -> Result<Case> {
     let [user, cross] =
-        [[1, 200], [CANDIDATES, 13]].map(|dims| generator.plain(Dtype::Float16, &dims));
+        [[1, 200], [candidates, 13]].map(|dims| generator.plain(Dtype::Float16, &dims));
     let (mut inputs, mut columns) = (vec![user.clone()], vec![Columns::Repeated(user.data)]);
     for table in tables {
         let ids: Vec<i64> =
-            (0..CANDIDATES).map(|_| generator.rng.u64(..table.rows) as i64).collect();
+            (0..candidates).map(|_| generator.rng.u64(..table.rows) as i64).collect();
         inputs.push(integers(Dtype::Int64, &ids));
         columns.push(Columns::Gathered(Rc::clone(table), ids));
     }
     columns.push(Columns::Rows(cross.data.clone()));
     inputs.push(cross);
     let request = message(Wanted::Recipe("ranking".to_owned()), inputs)?;
-    Ok(Case { request, dtype: Dtype::Float16, rows: CANDIDATES as usize, columns })
+    Ok(Case { request, dtype: Dtype::Float16, rows: candidates as usize, columns })
 }
 
 fn message(work: Wanted, inputs: Vec<Tensor>) -> Result<proto::RunRequest> {

@@ -5,11 +5,9 @@ mod buffer;
 mod ledger;
 mod pool;
 mod shared;
-mod shelf;
 pub mod system;
 
 pub use budget::{Budget, Reservation};
-pub use buffer::{Buffer, SharedBuffer};
-pub use pool::{Pool, map};
+pub use buffer::SharedBuffer;
+pub use pool::{Buffer, Pool, map};
 pub use shared::{MAX_REGIONS, Regions, SharedRange};
-pub use shelf::{Shelf, Shelves};

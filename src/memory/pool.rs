@@ -1,11 +1,15 @@
 //! A pool of large buffers, so that a steady load causes no page faults.
 
-use std::{collections::VecDeque, io, sync::Arc};
+use std::{
+    collections::VecDeque,
+    io,
+    ops::{Deref, DerefMut},
+    sync::Arc,
+};
 
 use memmap2::MmapMut;
 use parking_lot::Mutex;
 
-use super::Buffer;
 use crate::error::{Result, error};
 
 /// Below this the allocator's own free lists do as well.
@@ -24,7 +28,7 @@ struct State {
     /// The longest idle first.
     idle: VecDeque<MmapMut>,
     idle_bytes: usize,
-    lent_bytes: usize,
+    taken_bytes: usize,
     /// How many of the idle blocks were already idle at the last trim.
     stale: usize,
 }
@@ -42,18 +46,18 @@ impl Pool {
     /// A buffer that may hold an earlier user's bytes. The caller has reserved `bytes`.
     pub fn take(self: &Arc<Self>, bytes: usize) -> Result<Buffer> {
         if bytes < MIN_POOLED_BYTES {
-            return Ok(Buffer::small(bytes));
+            return Ok(Buffer(Storage::Small(vec![0; bytes])));
         }
         // Eight size classes to each doubling waste an eighth at most.
         let class = bytes.next_multiple_of(1 << (bytes.ilog2() - 3));
-        let block = match self.lend(class) {
+        let block = match self.reuse(class) {
             Some(block) => block,
             None => map(class).map_err(|cause| {
-                self.state.lock().lent_bytes -= class;
+                self.state.lock().taken_bytes -= class;
                 error!(Overloaded, "the system has no room for {class} bytes: {cause}")
             })?,
         };
-        Ok(Buffer::pooled(block, bytes, Arc::clone(self)))
+        Ok(Buffer(Storage::Pooled { block, bytes, pool: Arc::clone(self) }))
     }
 
     /// Frees the blocks that nobody has used since the last call.
@@ -65,22 +69,22 @@ impl Pool {
         drop(freed);
     }
 
-    fn lend(&self, class: usize) -> Option<MmapMut> {
+    fn reuse(&self, class: usize) -> Option<MmapMut> {
         let mut state = self.state.lock();
-        state.lent_bytes += class;
+        state.taken_bytes += class;
         if let Some(at) = state.idle.iter().rposition(|block| block.len() == class) {
             return state.remove(at);
         }
         let freed =
-            state.evict_while(|state| state.lent_bytes + state.idle_bytes > self.budget_bytes);
+            state.evict_while(|state| state.taken_bytes + state.idle_bytes > self.budget_bytes);
         drop(state);
         drop(freed);
         None
     }
 
-    pub(super) fn give_back(&self, block: MmapMut) {
+    fn give_back(&self, block: MmapMut) {
         let mut state = self.state.lock();
-        state.lent_bytes -= block.len();
+        state.taken_bytes -= block.len();
         if block.len() > self.max_idle_bytes {
             return;
         }
@@ -105,6 +109,50 @@ impl State {
     /// Returns the blocks, since unmapping them is too slow to do under the lock.
     fn evict_while(&mut self, too_many: impl Fn(&Self) -> bool) -> Vec<MmapMut> {
         std::iter::from_fn(|| too_many(self).then(|| self.remove(0))?).collect()
+    }
+}
+
+/// Initialised bytes whose address never changes.
+pub struct Buffer(Storage);
+
+enum Storage {
+    Small(Vec<u8>),
+    Pooled { block: MmapMut, bytes: usize, pool: Arc<Pool> },
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Storage::Pooled { block, pool, .. } =
+            std::mem::replace(&mut self.0, Storage::Small(Vec::new()))
+        {
+            pool.give_back(block);
+        }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &self.0 {
+            Storage::Small(all) => all,
+            Storage::Pooled { block, bytes, .. } => &block[..*bytes],
+        }
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match &mut self.0 {
+            Storage::Small(all) => all,
+            Storage::Pooled { block, bytes, .. } => &mut block[..*bytes],
+        }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }
 

@@ -22,7 +22,7 @@ const WINDOW_BYTES: &str = "tensorsplice_window_bytes";
 const CONNECTIONS: &str = "tensorsplice_connections";
 const REFUSED_CONNECTIONS: &str = "tensorsplice_refused_connections_total";
 const STALLS: &str = "tensorsplice_stalls_total";
-const LENT_BYTES: &str = "tensorsplice_lent_bytes_total";
+const REMEMBERED: &str = "tensorsplice_remembered_requests_total";
 const TABLE_BYTES: &str = "tensorsplice_table_bytes";
 const TABLE_MEMORY: &str = "tensorsplice_table_memory_bytes";
 const MISSING_IDS: &str = "tensorsplice_missing_ids_total";
@@ -76,7 +76,7 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
         "Connections that came past the bound or during a drain."
     );
     describe_counter!(STALLS, "Calls and connections ended because the caller stalled.");
-    describe_counter!(LENT_BYTES, "Bytes of replies that sockets took without a copy.");
+    describe_counter!(REMEMBERED, "Requests that ran on the plan of an earlier one, undecoded.");
     describe_gauge!(
         TABLE_BYTES,
         "Bytes held by tables and their keys, old versions in use included."
@@ -92,7 +92,6 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
     );
     // At zero from the start, so that the first increase shows in a rate.
     counter!(REFUSED_CONNECTIONS).increment(0);
-    lent_bytes().increment(0);
     [Side::Sender, Side::Reader].into_iter().for_each(|side| side.stalls().increment(0));
     describe_gauge!(BUILD_INFO, "Always 1; the label gives the version.");
     gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION")).set(1.0);
@@ -137,8 +136,8 @@ pub fn record_stall(side: Side) {
     side.stalls().increment(1);
 }
 
-pub fn lent_bytes() -> Counter {
-    counter!(LENT_BYTES)
+pub fn remembered_requests() -> Counter {
+    counter!(REMEMBERED)
 }
 
 pub fn record_refused_connection() {
@@ -146,60 +145,23 @@ pub fn record_refused_connection() {
 }
 
 /// The `op` label: a closed set, so that no caller can invent a series.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum OpLabel {
-    Concat,
-    Split,
-    ConcatGrad,
-    Stack,
-    GatherRows,
-    ScatterRows,
-    RepeatRows,
-    SequenceToBatch,
-    BatchToSequence,
-    SequenceConcat,
-    SequencePad,
-    SequenceUnpad,
-    Program,
-    Recipe,
-    Unknown,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OpLabel {
+    number: usize,
+    pub name: &'static str,
 }
 
 impl OpLabel {
-    const COUNT: usize = Self::Unknown as usize + 1;
-    pub const OPS: [Self; 12] = [
-        Self::Concat,
-        Self::Split,
-        Self::ConcatGrad,
-        Self::Stack,
-        Self::GatherRows,
-        Self::ScatterRows,
-        Self::RepeatRows,
-        Self::SequenceToBatch,
-        Self::BatchToSequence,
-        Self::SequenceConcat,
-        Self::SequencePad,
-        Self::SequenceUnpad,
-    ];
+    /// More than there are ops. The last three numbers are for the labels below.
+    const COUNT: usize = 32;
+    pub const PROGRAM: Self = Self { number: Self::COUNT - 3, name: "program" };
+    pub const RECIPE: Self = Self { number: Self::COUNT - 2, name: "recipe" };
+    pub const UNKNOWN: Self = Self { number: Self::COUNT - 1, name: "unknown" };
 
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Concat => "concat",
-            Self::Split => "split",
-            Self::ConcatGrad => "concat_grad",
-            Self::Stack => "stack",
-            Self::GatherRows => "gather_rows",
-            Self::ScatterRows => "scatter_rows",
-            Self::RepeatRows => "repeat_rows",
-            Self::SequenceToBatch => "sequence_to_batch",
-            Self::BatchToSequence => "batch_to_sequence",
-            Self::SequenceConcat => "sequence_concat",
-            Self::SequencePad => "sequence_pad",
-            Self::SequenceUnpad => "sequence_unpad",
-            Self::Program => "program",
-            Self::Recipe => "recipe",
-            Self::Unknown => "unknown",
-        }
+    /// For the op with this place in the registry.
+    pub const fn new(number: usize, name: &'static str) -> Self {
+        assert!(number < Self::PROGRAM.number);
+        Self { number, name }
     }
 }
 
@@ -209,12 +171,10 @@ pub fn record_request(op: OpLabel, code: Code, duration: Duration) {
         [const { [const { OnceLock::new() }; Code::COUNT] }; OpLabel::COUNT];
     static DURATIONS: [OnceLock<Histogram>; OpLabel::COUNT] =
         [const { OnceLock::new() }; OpLabel::COUNT];
-    COUNTS[op as usize][code as usize]
-        .get_or_init(|| counter!(REQUESTS, "op" => op.name(), "code" => code.name()))
+    COUNTS[op.number][code as usize]
+        .get_or_init(|| counter!(REQUESTS, "op" => op.name, "code" => code.name()))
         .increment(1);
-    DURATIONS[op as usize]
-        .get_or_init(|| REQUEST_DURATION.with(&[("op", op.name())]))
-        .record(duration);
+    DURATIONS[op.number].get_or_init(|| REQUEST_DURATION.with(&[("op", op.name)])).record(duration);
 }
 
 /// What one device's workers record.
@@ -240,8 +200,8 @@ impl DeviceMetrics {
     }
 
     pub fn record_job(&self, op: OpLabel, queued: Duration, kernel: Duration, moved_bytes: u64) {
-        let (duration, moved) = self.kernels[op as usize].get_or_init(|| {
-            let labels = [("op", op.name()), ("device", &self.device)];
+        let (duration, moved) = self.kernels[op.number].get_or_init(|| {
+            let labels = [("op", op.name), ("device", &self.device)];
             let owned = labels.map(|(key, value)| (key, value.to_owned()));
             (KERNEL_DURATION.with(&labels), counter!(MOVED_BYTES, &owned))
         });

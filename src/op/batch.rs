@@ -8,65 +8,116 @@ use std::cmp::Reverse;
 
 use smallvec::smallvec;
 
-use super::{Binding, Inferred, integers, key::Form, validate};
+use super::{
+    integers,
+    operator::{Operator, Role},
+    outline::{Binding, Outline},
+    params::{ParamError, Params},
+    validate,
+};
 use crate::{
-    error::Result,
+    error::{Result, error},
     plan::RowMap,
-    tensor::{Dtype, Level, Lod, Spec, Tensor},
+    tensor::{Dtype, Level, Lod, Tensor},
 };
 
-pub(super) fn check_to_batch(inputs: &[Tensor]) -> Result<Inferred> {
-    let [input] = validate::inputs(inputs, ["the sequences"])?;
-    let level = validate::one_level(input.spec.lod(), "input 0")?;
-    let (rows, row) = validate::rows(input)?;
-    let (steps, count) = (level.longest().saturating_add(1), level.count() as u64);
-    let vector = |length| validate::row_output(Dtype::Int64, &[length], &[]);
-    let batch = validate::row_output(input.spec.dtype(), &[rows], row)?;
-    let outputs = smallvec![batch, vector(steps)?, vector(rows)?, vector(count)?];
-    // The vectors above fit an i64 in bytes, so their lengths add up without overflow.
-    let table_bytes = (2 * rows + steps + count).saturating_mul(8);
-    Ok(Inferred { table_bytes, ..Inferred::new(Form::rows(row)?, outputs) })
+#[derive(Clone, Debug)]
+pub struct SequenceToBatch {
+    pub reverse: bool,
 }
 
-pub(super) fn bind_to_batch(inputs: &[Tensor], reverse: bool) -> Binding {
-    let level = &inputs[0].spec.lod().levels()[0];
-    let order = longest_first(level);
-    let mut starts = Vec::with_capacity(level.longest() as usize + 1);
-    let mut row_index = Vec::with_capacity(level.end() as usize);
-    for step in 0..=level.longest() {
-        starts.push(row_index.len() as u64);
-        row_index.extend(rows_at(level, &order, step, reverse));
+#[derive(Clone, Debug)]
+pub struct BatchToSequence {
+    pub reverse: bool,
+    pub lod: Lod,
+}
+
+impl Operator for SequenceToBatch {
+    const NAME: &str = "sequence_to_batch";
+    const INPUTS: &[Role] = &[Role::Sequences];
+    const OUTPUTS: &[Role] = &[Role::Rows, Role::Index, Role::Index, Role::Index];
+
+    fn from_params(params: &mut Params<'_>) -> Result<Self, ParamError> {
+        Ok(Self { reverse: params.flag("reverse")? })
     }
-    Binding {
-        missing_ids: 0,
-        maps: smallvec![RowMap::index(row_index.clone())],
-        computed: [starts, row_index, order].map(integers::to_bytes).into(),
+
+    fn check(&self, inputs: &[&Tensor]) -> Result<Outline> {
+        let [input] = validate::inputs(inputs, ["the sequences"])?;
+        let level = validate::one_level(input.spec.lod(), "input 0")?;
+        let (rows, row) = validate::rows(input)?;
+        let (steps, count) = (level.longest().saturating_add(1), level.count() as u64);
+        let vector = |length| validate::row_output(Dtype::Int64, &[length], &[]);
+        let batch = validate::row_output(input.spec.dtype(), &[rows], row)?;
+        let outputs = smallvec![batch, vector(steps)?, vector(rows)?, vector(count)?];
+        // The vectors above fit an i64 in bytes, so their lengths add up without overflow.
+        let map_bytes = (2 * rows + steps + count).saturating_mul(8);
+        Ok(Outline { map_bytes, ..Outline::of_rows(row, 1, None, outputs)? })
+    }
+
+    fn bind(&self, inputs: &[&Tensor], _: &mut Outline) -> Result<Binding> {
+        let level = &inputs[0].spec.lod().levels()[0];
+        let order = longest_first(level);
+        let mut starts = Vec::with_capacity(level.longest() as usize + 1);
+        let mut row_index = Vec::with_capacity(level.end() as usize);
+        for step in 0..=level.longest() {
+            starts.push(row_index.len() as u64);
+            row_index.extend(rows_at(level, &order, step, self.reverse));
+        }
+        Ok(Binding {
+            missing_ids: 0,
+            maps: smallvec![RowMap::index(row_index.clone())],
+            computed: [starts, row_index, order].map(integers::to_bytes).into(),
+        })
     }
 }
 
-pub(super) fn check_to_sequence(inputs: &[Tensor], lod: &Lod) -> Result<Inferred> {
-    let [batch] = validate::inputs(inputs, ["the batch"])?;
-    let count = validate::one_level(lod, "the lod parameter")?.count() as u64;
-    let (rows, row) = validate::rows(batch)?;
-    let output = batch
-        .spec
-        .clone()
-        .with_lod(lod.clone())
-        .map_err(|cause| cause.within("the lod parameter and input 0"))?;
-    let table_bytes = if output.bytes() == 0 { 0 } else { (rows + count).saturating_mul(8) };
-    Ok(Inferred { table_bytes, ..Inferred::new(Form::rows(row)?, smallvec![output]) })
-}
+impl Operator for BatchToSequence {
+    const NAME: &str = "batch_to_sequence";
+    const INPUTS: &[Role] = &[Role::Rows];
+    const OUTPUTS: &[Role] = &[Role::Sequences];
 
-pub(super) fn bind_to_sequence(output: &Spec, reverse: bool) -> Binding {
-    if output.bytes() == 0 {
-        return RowMap::EMPTY.into();
+    fn from_params(params: &mut Params<'_>) -> Result<Self, ParamError> {
+        let lod =
+            match (params.lod("lod"), params.integers("offsets")?, params.integers("lengths")?) {
+                (Some(lod), None, None) => lod,
+                (None, Some(offsets), None) => Lod::single(Level::from_offsets(offsets)?),
+                (None, None, Some(lengths)) => {
+                    Lod::single(Level::from_lengths(lengths.into_iter())?)
+                }
+                _ => {
+                    return Err(
+                        error!(BadRequest, "batch_to_sequence takes offsets or lengths").into()
+                    );
+                }
+            };
+        Ok(Self { reverse: params.flag("reverse")?, lod })
     }
-    let level = &output.lod().levels()[0];
-    let order = longest_first(level);
-    let mut sources = vec![0; level.end() as usize];
-    let rows = (0..level.longest()).flat_map(|step| rows_at(level, &order, step, reverse));
-    rows.enumerate().for_each(|(batch_row, row)| sources[row as usize] = batch_row as u64);
-    RowMap::index(sources).into()
+
+    fn check(&self, inputs: &[&Tensor]) -> Result<Outline> {
+        let [batch] = validate::inputs(inputs, ["the batch"])?;
+        let count = validate::one_level(&self.lod, "the lod parameter")?.count() as u64;
+        let (rows, row) = validate::rows(batch)?;
+        let output = batch
+            .spec
+            .clone()
+            .with_lod(self.lod.clone())
+            .map_err(|cause| cause.within("the lod parameter and input 0"))?;
+        let map_bytes = if output.bytes() == 0 { 0 } else { (rows + count).saturating_mul(8) };
+        Ok(Outline { map_bytes, ..Outline::of_rows(row, 1, None, smallvec![output])? })
+    }
+
+    fn bind(&self, _: &[&Tensor], outline: &mut Outline) -> Result<Binding> {
+        let output = &outline.outputs[0];
+        if output.bytes() == 0 {
+            return Ok(RowMap::EMPTY.into());
+        }
+        let level = &output.lod().levels()[0];
+        let order = longest_first(level);
+        let mut sources = vec![0; level.end() as usize];
+        let rows = (0..level.longest()).flat_map(|step| rows_at(level, &order, step, self.reverse));
+        rows.enumerate().for_each(|(batch_row, row)| sources[row as usize] = batch_row as u64);
+        Ok(RowMap::index(sources).into())
+    }
 }
 
 /// The sequences' numbers, longest first, and in input order where lengths tie.

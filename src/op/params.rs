@@ -1,12 +1,13 @@
-//! Builds an op from its name and named parameters, as recipes and other protocols give them.
+//! An op's named parameters, as recipes, the command line and the inference protocol give them.
+
+use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{Like, Missing, Op, PadValue, Pieces, Truncate};
+use super::pad_value::PadValue;
 use crate::{
     error::{Error, Result, error, quoted},
-    metrics::OpLabel,
-    tensor::{Layout, Level, Lod, Shape},
+    tensor::{Lod, Shape},
 };
 
 #[derive(Clone, Debug)]
@@ -43,109 +44,40 @@ impl Param {
 #[derive(Debug)]
 pub struct ParamError(pub Option<String>, pub Error);
 
-struct Params {
+impl From<Error> for ParamError {
+    fn from(error: Error) -> Self {
+        Self(None, error)
+    }
+}
+
+pub struct Params<'a> {
     given: Vec<(String, Param)>,
+    lods: &'a mut BTreeMap<String, Lod>,
     /// The names that the op has asked for.
     known: Vec<&'static str>,
 }
 
-impl Op {
-    pub fn from_params(name: &str, given: Vec<(String, Param)>) -> Result<Self, ParamError> {
+impl<'a> Params<'a> {
+    pub fn new(given: Vec<(String, Param)>, lods: &'a mut BTreeMap<String, Lod>) -> Result<Self> {
         let mut names: Vec<&String> = given.iter().map(|(name, _)| name).collect();
         names.sort();
         if let Some(pair) = names.windows(2).find(|pair| pair[0] == pair[1]) {
-            return Err(ParamError(
-                None,
-                error!(BadRequest, "the parameter {} is given twice", quoted(pair[0])),
-            ));
+            return Err(error!(BadRequest, "the parameter {} is given twice", quoted(pair[0])));
         }
-        let mut params = Params { given, known: Vec::new() };
-        let op = params.op(name)?;
-        let Some((extra, _)) = params.given.pop() else { return Ok(op) };
-        let known = if params.known.is_empty() { "none".into() } else { params.known.join(", ") };
+        Ok(Self { given, lods, known: Vec::new() })
+    }
+
+    /// Refuses any that the op has not asked for.
+    pub fn finish(mut self, op: &str) -> Result<(), ParamError> {
+        let Some((extra, _)) = self.given.pop() else { return Ok(()) };
+        let known = if self.known.is_empty() { "none".into() } else { self.known.join(", ") };
         let error =
-            error!(BadRequest, "{name} has no parameter {}; it takes {known}", quoted(&extra));
+            error!(BadRequest, "{op} has no parameter {}; it takes {known}", quoted(&extra));
         Err(ParamError(Some(extra), error))
     }
-}
 
-impl Params {
-    fn op(&mut self, name: &str) -> Result<Op, ParamError> {
-        let whole = |error| ParamError(None, error);
-        let label = OpLabel::OPS.into_iter().find(|label| label.name() == name);
-        Ok(match label.unwrap_or(OpLabel::Unknown) {
-            OpLabel::Concat => Op::Concat {
-                axis: self.axis()?,
-                output_layout: self
-                    .choice("output_layout", &Layout::ALL.map(|each| (each.key(), each)))?,
-            },
-            OpLabel::Split => {
-                let axis = self.axis()?;
-                let pieces = match (self.integer("parts")?, self.integers("sections")?) {
-                    (Some(parts), None) => Pieces::Parts(parts),
-                    (None, Some(sections)) => Pieces::Sections(sections),
-                    _ => return Err(whole(error!(BadRequest, "split takes parts or sections"))),
-                };
-                Op::Split { axis, pieces, skip: self.integers("skip")?.unwrap_or_default() }
-            }
-            OpLabel::ConcatGrad => Op::ConcatGrad {
-                axis: self.axis()?,
-                like: self.take("like", "a list of shapes", like)?.unwrap_or_default(),
-                skip: self.integers("skip")?.unwrap_or_default(),
-            },
-            OpLabel::Stack => Op::Stack { axis: self.axis()? },
-            OpLabel::GatherRows => {
-                let choices = [("refuse", Missing::Refuse), ("zero", Missing::Zero)];
-                Op::GatherRows {
-                    missing: self.choice("missing", &choices)?.unwrap_or(Missing::Refuse),
-                }
-            }
-            OpLabel::ScatterRows => Op::ScatterRows {
-                rows: self
-                    .integer("rows")?
-                    .ok_or_else(|| whole(error!(BadRequest, "scatter_rows needs rows")))?,
-            },
-            OpLabel::RepeatRows => Op::RepeatRows,
-            OpLabel::SequenceToBatch => Op::SequenceToBatch { reverse: self.reverse()? },
-            OpLabel::BatchToSequence => {
-                let level = match (self.integers("offsets")?, self.integers("lengths")?) {
-                    (Some(offsets), None) => Level::from_offsets(offsets),
-                    (None, Some(lengths)) => Level::from_lengths(lengths.into_iter()),
-                    _ => Err(error!(BadRequest, "batch_to_sequence takes offsets or lengths")),
-                };
-                Op::BatchToSequence {
-                    reverse: self.reverse()?,
-                    lod: Lod::single(level.map_err(whole)?),
-                }
-            }
-            OpLabel::SequenceConcat => Op::SequenceConcat,
-            OpLabel::SequencePad => {
-                let choices = [
-                    ("refuse", Truncate::Refuse),
-                    ("keep_first", Truncate::KeepFirst),
-                    ("keep_last", Truncate::KeepLast),
-                ];
-                Op::SequencePad {
-                    length: self.integer("length")?,
-                    pad_value: (self.take(
-                        "pad_value",
-                        "a number, or a list of bytes",
-                        pad_value,
-                    )?)
-                    .unwrap_or(PadValue::ZERO),
-                    truncate: self.choice("truncate", &choices)?.unwrap_or(Truncate::Refuse),
-                }
-            }
-            OpLabel::SequenceUnpad => Op::SequenceUnpad,
-            _ => {
-                let ops = OpLabel::OPS.map(OpLabel::name).join(", ");
-                return Err(whole(error!(
-                    BadRequest,
-                    "there is no op {}; there are {ops}",
-                    quoted(name)
-                )));
-            }
-        })
+    pub fn lod(&mut self, name: &str) -> Option<Lod> {
+        self.lods.remove(name)
     }
 
     fn take<T>(
@@ -161,25 +93,34 @@ impl Params {
         read(self.given.remove(at).1).map(Some).ok_or_else(wrong)
     }
 
-    fn integer(&mut self, name: &'static str) -> Result<Option<i64>, ParamError> {
+    pub fn integer(&mut self, name: &'static str) -> Result<Option<i64>, ParamError> {
         self.take(name, "an integer", integer)
     }
 
-    fn integers(&mut self, name: &'static str) -> Result<Option<Vec<i64>>, ParamError> {
+    pub fn integers(&mut self, name: &'static str) -> Result<Option<Vec<i64>>, ParamError> {
         self.take(name, "a list of integers", |param| list(param, integer))
     }
 
-    fn axis(&mut self) -> Result<i64, ParamError> {
+    pub fn axis(&mut self) -> Result<i64, ParamError> {
         Ok(self.integer("axis")?.unwrap_or(0))
     }
 
-    fn reverse(&mut self) -> Result<bool, ParamError> {
+    pub fn flag(&mut self, name: &'static str) -> Result<bool, ParamError> {
         let read = |param| if let Param::Bool(value) = param { Some(value) } else { None };
-        Ok(self.take("reverse", "true or false", read)?.unwrap_or(false))
+        Ok(self.take(name, "true or false", read)?.unwrap_or(false))
+    }
+
+    pub fn shapes(&mut self, name: &'static str) -> Result<Option<Vec<Shape>>, ParamError> {
+        let shape = |dims| Shape::from_signed(&list(dims, integer)?).ok();
+        self.take(name, "a list of shapes", |param| list(param, shape))
+    }
+
+    pub fn pad_value(&mut self) -> Result<Option<PadValue>, ParamError> {
+        self.take("pad_value", "a number, or a list of bytes", pad_value)
     }
 
     /// The schema's spelling, as in `MISSING_ZERO`, is taken too.
-    fn choice<T: Copy>(
+    pub fn choice<T: Copy>(
         &mut self,
         name: &'static str,
         choices: &[(&str, T)],
@@ -204,12 +145,6 @@ fn list<T>(param: Param, each: impl FnMut(Param) -> Option<T>) -> Option<Vec<T>>
         Param::List(items) => items.into_iter().map(each).collect(),
         lone => [lone].into_iter().map(each).collect(),
     }
-}
-
-fn like(param: Param) -> Option<Vec<Like>> {
-    list(param, |dims| {
-        Some(Like { shape: Shape::from_signed(&list(dims, integer)?).ok()?, lod: Lod::NONE })
-    })
 }
 
 fn pad_value(param: Param) -> Option<PadValue> {

@@ -3,11 +3,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{
-    Inferred, Specs,
-    geometry::{View, copy_box, zero_padding},
-    key::Form,
-};
+use super::geometry::{View, copy_box, zero_padding};
 use crate::{
     error::Result,
     plan::{Direction, Pass, Pattern, RowMap, RowMaps},
@@ -27,6 +23,7 @@ pub type PieceList = SmallVec<[Piece; 4]>;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Splice {
     pub direction: Direction,
+    pub element_bytes: u64,
     pub axis: usize,
     pub whole: Shape,
     pub layout: Layout,
@@ -35,7 +32,7 @@ pub struct Splice {
 
 impl Splice {
     /// Moves the row counts out of `self` and into row maps, which leaves a cache key.
-    pub(super) fn into_inferred(mut self, outputs: Specs) -> Result<Inferred> {
+    pub(super) fn take_row_counts(&mut self) -> Result<RowMaps> {
         let mut maps: RowMaps = smallvec![];
         if self.axis == 0 {
             let mut start = 0;
@@ -52,11 +49,12 @@ impl Splice {
             maps.push(RowMap::range(0, 0, self.whole[0]));
         }
         self.whole = self.whole.with_dim(0, 0)?;
-        Ok(Inferred { maps, ..Inferred::new(Form::Splice(self), outputs) })
+        Ok(maps)
     }
 
     /// On axis 0 each piece has rows of its own, and so a pass of its own. On other axes all share one.
-    pub(super) fn lower(&self, element_bytes: u64) -> Pattern {
+    pub(super) fn lower(&self) -> Pattern {
+        let element_bytes = self.element_bytes;
         let whole = View::new(0, &self.whole, self.layout, element_bytes);
         let mut dims: SmallVec<[u64; 9]> = self.whole[..].into();
         let (mut passes, mut moves) = (Vec::new(), Vec::new());

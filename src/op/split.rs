@@ -1,7 +1,9 @@
 //! `split` and `concat_grad`.
 
 use super::{
-    Inferred, Specs,
+    operator::{Operator, Role},
+    outline::{Binding, Outline, Specs},
+    params::{ParamError, Params},
     splice::{Piece, PieceList, Splice},
     validate,
 };
@@ -11,6 +13,20 @@ use crate::{
     plan::{Direction, Sizes},
     tensor::{Lod, Shape, Spec, Tensor},
 };
+
+#[derive(Clone, Debug)]
+pub struct Split {
+    pub axis: i64,
+    pub pieces: Pieces,
+    pub skip: Vec<i64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ConcatGrad {
+    pub axis: i64,
+    pub like: Vec<Like>,
+    pub skip: Vec<i64>,
+}
 
 #[derive(Clone, Debug)]
 pub enum Pieces {
@@ -25,47 +41,91 @@ pub struct Like {
     pub lod: Lod,
 }
 
-pub(super) fn check(
-    inputs: &[Tensor],
-    axis: i64,
-    pieces: &Pieces,
-    skip: &[i64],
-) -> Result<Inferred> {
-    let [Tensor { spec: whole, .. }] = validate::inputs(inputs, ["the tensor"])?;
-    let axis = validate::axis(axis, whole.shape().len())?;
-    let extents = match pieces {
-        Pieces::Parts(parts) => equal_extents(*parts, whole.shape(), axis)?,
-        Pieces::Sections(sections) => listed_extents(sections, whole.shape(), axis)?,
-    };
-    cut(whole, axis, &extents, skip, |_| if axis == 0 { Lod::NONE } else { whole.lod().clone() })
+impl Operator for Split {
+    const NAME: &str = "split";
+    const INPUTS: &[Role] = &[Role::Rows];
+    const OUTPUTS: &[Role] = &[Role::Rows, Role::Rows];
+    const TAKES_LAYOUTS: bool = true;
+
+    fn from_params(params: &mut Params<'_>) -> Result<Self, ParamError> {
+        let axis = params.axis()?;
+        let pieces = match (params.integer("parts")?, params.integers("sections")?) {
+            (Some(parts), None) => Pieces::Parts(parts),
+            (None, Some(sections)) => Pieces::Sections(sections),
+            _ => return Err(error!(BadRequest, "split takes parts or sections").into()),
+        };
+        Ok(Self { axis, pieces, skip: params.integers("skip")?.unwrap_or_default() })
+    }
+
+    fn check(&self, inputs: &[&Tensor]) -> Result<Outline> {
+        let Self { axis, pieces, skip } = self;
+        let [Tensor { spec: whole, .. }] = validate::inputs(inputs, ["the tensor"])?;
+        let axis = validate::axis(*axis, whole.shape().len())?;
+        let extents = match pieces {
+            Pieces::Parts(parts) => equal_extents(*parts, whole.shape(), axis)?,
+            Pieces::Sections(sections) => listed_extents(sections, whole.shape(), axis)?,
+        };
+        cut(
+            whole,
+            axis,
+            &extents,
+            skip,
+            |_| if axis == 0 { Lod::NONE } else { whole.lod().clone() },
+        )
+    }
+
+    fn bind(&self, _: &[&Tensor], outline: &mut Outline) -> Result<Binding> {
+        Ok(outline.take_maps())
+    }
 }
 
-pub(super) fn check_grad(
-    inputs: &[Tensor],
-    axis: i64,
-    like: &[Like],
-    skip: &[i64],
-) -> Result<Inferred> {
-    let [Tensor { spec: whole, .. }] = validate::inputs(inputs, ["the gradient"])?;
-    let shape = whole.shape();
-    let axis = validate::axis(axis, shape.len())?;
-    ensure!(!like.is_empty(), BadRequest, "like must list the concat's inputs, but is empty");
-    check_count(like.len() as u64)?;
-    for (at, piece) in like.iter().enumerate() {
-        ensure!(
-            piece.shape.agrees_except(shape, axis),
-            ShapeMismatch,
-            "like {at} has shape {}, but input 0 has {shape}; they must agree except on axis {axis}",
-            piece.shape
-        );
-        piece
-            .lod
-            .check_rows(&piece.shape)
-            .map_err(|cause| cause.within(format_args!("like {at}")))?;
+impl Operator for ConcatGrad {
+    const NAME: &str = "concat_grad";
+    const INPUTS: &[Role] = &[Role::Rows];
+    const OUTPUTS: &[Role] = &[Role::Rows, Role::Rows];
+    const TAKES_LAYOUTS: bool = true;
+
+    fn from_params(params: &mut Params<'_>) -> Result<Self, ParamError> {
+        let axis = params.axis()?;
+        let shapes = params.shapes("like")?.into_iter().flatten().enumerate();
+        let like = |(at, shape)| Like {
+            shape,
+            lod: params.lod(&format!("like{at}")).unwrap_or(Lod::NONE),
+        };
+        Ok(Self {
+            axis,
+            like: shapes.map(like).collect(),
+            skip: params.integers("skip")?.unwrap_or_default(),
+        })
     }
-    let extents: Sizes = like.iter().map(|piece| piece.shape[axis]).collect();
-    check_total("the shapes in like", total(&extents), shape, axis)?;
-    cut(whole, axis, &extents, skip, |at| like[at].lod.clone())
+
+    fn check(&self, inputs: &[&Tensor]) -> Result<Outline> {
+        let Self { axis, like, skip } = self;
+        let [Tensor { spec: whole, .. }] = validate::inputs(inputs, ["the gradient"])?;
+        let shape = whole.shape();
+        let axis = validate::axis(*axis, shape.len())?;
+        ensure!(!like.is_empty(), BadRequest, "like must list the concat's inputs, but is empty");
+        check_count(like.len() as u64)?;
+        for (at, piece) in like.iter().enumerate() {
+            ensure!(
+                piece.shape.agrees_except(shape, axis),
+                ShapeMismatch,
+                "like {at} has shape {}, but input 0 has {shape}; they must agree except on axis {axis}",
+                piece.shape
+            );
+            piece
+                .lod
+                .check_rows(&piece.shape)
+                .map_err(|cause| cause.within(format_args!("like {at}")))?;
+        }
+        let extents: Sizes = like.iter().map(|piece| piece.shape[axis]).collect();
+        check_total("the shapes in like", total(&extents), shape, axis)?;
+        cut(whole, axis, &extents, skip, |at| like[at].lod.clone())
+    }
+
+    fn bind(&self, _: &[&Tensor], outline: &mut Outline) -> Result<Binding> {
+        Ok(outline.take_maps())
+    }
 }
 
 fn check_count(count: u64) -> Result<()> {
@@ -138,7 +198,7 @@ fn cut(
     extents: &[u64],
     skip: &[i64],
     lod_of: impl Fn(usize) -> Lod,
-) -> Result<Inferred> {
+) -> Result<Outline> {
     let layout = whole.layout();
     let mut pieces: PieceList =
         extents.iter().map(|&extent| Piece { extent, layout, wanted: true }).collect();
@@ -158,6 +218,14 @@ fn cut(
         let shape = whole.shape().with_dim(axis, piece.extent)?;
         outputs.push(validate::output(whole.dtype(), shape, layout)?.with_lod(lod_of(at))?);
     }
-    Splice { direction: Direction::Split, axis, whole: whole.shape().clone(), layout, pieces }
-        .into_inferred(outputs)
+    let element_bytes = whole.dtype().bytes();
+    let splice = Splice {
+        direction: Direction::Split,
+        element_bytes,
+        axis,
+        whole: whole.shape().clone(),
+        layout,
+        pieces,
+    };
+    Outline::of_splice(splice, outputs)
 }

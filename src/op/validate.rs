@@ -7,9 +7,9 @@ use crate::{
 
 /// Exactly one input for each role.
 pub fn inputs<'a, const N: usize>(
-    inputs: &'a [Tensor],
+    inputs: &[&'a Tensor],
     roles: [&str; N],
-) -> Result<&'a [Tensor; N]> {
+) -> Result<[&'a Tensor; N]> {
     inputs.try_into().map_err(|_| {
         let plural = if N == 1 { "" } else { "s" };
         error!(
@@ -35,7 +35,7 @@ pub fn axis(axis: i64, rank: usize) -> Result<usize> {
     Ok(axis.rem_euclid(rank) as usize)
 }
 
-pub fn row_major(inputs: &[Tensor]) -> Result<()> {
+pub fn row_major(inputs: &[&Tensor]) -> Result<()> {
     for (at, input) in inputs.iter().enumerate() {
         let layout = input.spec.layout();
         ensure!(
@@ -47,7 +47,7 @@ pub fn row_major(inputs: &[Tensor]) -> Result<()> {
     Ok(())
 }
 
-pub fn one_dtype(inputs: &[Tensor]) -> Result<Dtype> {
+pub fn one_dtype(inputs: &[&Tensor]) -> Result<Dtype> {
     let first = inputs[0].spec.dtype();
     for (at, input) in inputs.iter().enumerate() {
         let dtype = input.spec.dtype();
@@ -57,7 +57,7 @@ pub fn one_dtype(inputs: &[Tensor]) -> Result<Dtype> {
 }
 
 /// The inputs' total extent on the one axis where they may differ. Saturates.
-pub fn joined_extent(inputs: &[Tensor], axis: usize) -> Result<u64> {
+pub fn joined_extent(inputs: &[&Tensor], axis: usize) -> Result<u64> {
     let first = inputs[0].spec.shape();
     inputs.iter().enumerate().try_fold(0u64, |total, (at, input)| {
         let shape = input.spec.shape();

@@ -85,14 +85,6 @@ impl RowMap {
         self.steps
     }
 
-    pub fn heap_bytes(&self) -> u64 {
-        match &self.rows {
-            Rows::Range { .. } => 0,
-            Rows::Index { index, .. } => 8 * index.capacity() as u64,
-            Rows::Spans(spans) => Spans::BYTES_EACH * spans.capacity() as u64,
-        }
-    }
-
     /// One past the last row read.
     pub(super) fn src_rows(&self) -> u64 {
         self.src_rows

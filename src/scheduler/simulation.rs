@@ -147,7 +147,7 @@ impl World {
         self.live_jobs.fetch_add(1, Relaxed);
         let live_jobs = Arc::clone(&self.live_jobs);
         let caller = Caller { sender: Some(sender), reservation: Some(reservation), live_jobs };
-        let job = Job::new(filling(total / 2), OpLabel::Unknown, Box::new(caller));
+        let job = Job::new(filling(total / 2), OpLabel::UNKNOWN, Box::new(caller));
         match job.work.plan().parts(PART_BYTES) {
             parts if parts.len() > 1 => {
                 let count = parts.len();

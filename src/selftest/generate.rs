@@ -4,9 +4,9 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use crate::{
-    engine::{Request, Work},
+    engine::{Computation, Request},
     limits::MAX_INPUTS,
-    op::{Like, Missing, Op, PadValue, Pieces, Truncate},
+    op::{self, Like, Missing, Op, PadValue, Pieces, Truncate},
     tensor::{Dtype, Integers, Layout, Level, Lod, Shape, Spec, Tensor},
 };
 
@@ -19,7 +19,7 @@ pub struct Generator {
 }
 
 pub fn request(op: Op, inputs: Vec<Tensor>) -> Request {
-    Request { work: Work::Op(op), inputs, device: None, sharing: None }
+    Request { work: Computation::Op(op), inputs, device: None, sharing: None }
 }
 
 /// An index, counts or lengths input.
@@ -184,7 +184,10 @@ impl Generator {
         };
         let inputs = pieces.iter().map(&mut input).collect();
         let output_layout = self.rng.bool().then(|| self.layout(layouts));
-        request(Op::Concat { axis: self.signed(axis, pieces[0].len()), output_layout }, inputs)
+        request(
+            Op::Concat(op::Concat { axis: self.signed(axis, pieces[0].len()), output_layout }),
+            inputs,
+        )
     }
 
     fn split(&mut self, as_gradient: bool) -> Request {
@@ -203,14 +206,14 @@ impl Generator {
                 shape: Shape::joined(&[dims]).expect(VALID),
                 lod: self.lod(dims[0], depth),
             };
-            Op::ConcatGrad { axis, like: pieces.iter().map(like).collect(), skip }
+            Op::ConcatGrad(op::ConcatGrad { axis, like: pieces.iter().map(like).collect(), skip })
         } else if sections.iter().all(|&section| section == sections[0]) && self.rng.bool() {
-            Op::Split { axis, pieces: Pieces::Parts(sections.len() as i64), skip }
+            Op::Split(op::Split { axis, pieces: Pieces::Parts(sections.len() as i64), skip })
         } else {
             if let Some(open) = sections.get_mut(self.rng.usize(..2 * pieces.len())) {
                 *open = -1;
             }
-            Op::Split { axis, pieces: Pieces::Sections(sections), skip }
+            Op::Split(op::Split { axis, pieces: Pieces::Sections(sections), skip })
         };
         request(op, vec![whole])
     }
@@ -224,13 +227,16 @@ impl Generator {
         };
         let inputs = (0..count).map(&mut input).collect();
         let axis = self.rng.usize(..=rank);
-        request(Op::Stack { axis: self.signed(axis, rank + 1) }, inputs)
+        request(Op::Stack(op::Stack { axis: self.signed(axis, rank + 1) }), inputs)
     }
 
     fn reorder(&mut self) -> Request {
         let (dtype, dims, layout) = (self.dtype(), self.dims(4, MAX_ELEMENTS), self.layout(true));
         let input = self.tensor(dtype, &dims, layout, Lod::NONE);
-        request(Op::Concat { axis: 0, output_layout: Some(self.layout(true)) }, vec![input])
+        request(
+            Op::Concat(op::Concat { axis: 0, output_layout: Some(self.layout(true)) }),
+            vec![input],
+        )
     }
 
     /// A tensor with one LoD level of `count` sequences, whose rows have the dims `row`.
@@ -258,7 +264,7 @@ impl Generator {
         let stray = if missing == Missing::Zero { 2 } else { 0 };
         let values: Vec<i64> =
             (0..self.dim() % 200).map(|_| self.rng.i64(-stray..rows + stray)).collect();
-        request(Op::GatherRows { missing }, vec![table, self.ids(&values)])
+        request(Op::GatherRows(op::GatherRows { missing }), vec![table, self.ids(&values)])
     }
 
     fn scatter(&mut self) -> Request {
@@ -268,7 +274,10 @@ impl Generator {
             count * self.pick([1, 1, 2, if count < 40 { 20 } else { 3 }]) + self.rng.i64(0..3);
         let mut places: Vec<i64> = (0..rows).collect();
         self.rng.shuffle(&mut places);
-        request(Op::ScatterRows { rows }, vec![source, self.index(&places[..count as usize])])
+        request(
+            Op::ScatterRows(op::ScatterRows { rows }),
+            vec![source, self.index(&places[..count as usize])],
+        )
     }
 
     fn repeat(&mut self) -> Request {
@@ -276,20 +285,23 @@ impl Generator {
         let most = if source.spec.shape()[0] < 8 { 70 } else { 3 };
         let counts: Vec<i64> =
             (0..source.spec.shape()[0]).map(|_| self.rng.i64(0..=most)).collect();
-        request(Op::RepeatRows, vec![source, self.index(&counts)])
+        request(Op::RepeatRows(op::RepeatRows), vec![source, self.index(&counts)])
     }
 
     fn batch_to_sequence(&mut self) -> Request {
         let mut batch = self.sequences();
         let lod = batch.spec.lod().clone();
         batch.spec.set_lod(Lod::NONE).expect(VALID);
-        request(Op::BatchToSequence { reverse: self.rng.bool(), lod }, vec![batch])
+        request(
+            Op::BatchToSequence(op::BatchToSequence { reverse: self.rng.bool(), lod }),
+            vec![batch],
+        )
     }
 
     fn sequence_concat(&mut self) -> Request {
         let (dtype, count, row) = self.ragged_form();
         request(
-            Op::SequenceConcat,
+            Op::SequenceConcat(op::SequenceConcat),
             (0..self.rng.usize(1..5)).map(|_| self.sequences_of(dtype, count, &row)).collect(),
         )
     }
@@ -303,7 +315,11 @@ impl Generator {
         let pad_value =
             if self.rng.bool() { Bytes::new() } else { self.plain(input.spec.dtype(), &[]).data };
         request(
-            Op::SequencePad { length, pad_value: PadValue::Bytes(pad_value), truncate },
+            Op::SequencePad(op::SequencePad {
+                length,
+                pad_value: PadValue::Bytes(pad_value),
+                truncate,
+            }),
             vec![input],
         )
     }
@@ -312,7 +328,7 @@ impl Generator {
         let ((dtype, count, row), longest) = (self.ragged_form(), self.rng.u64(..16));
         let lengths: Vec<i64> = (0..count).map(|_| self.rng.i64(0..=longest as i64)).collect();
         request(
-            Op::SequenceUnpad,
+            Op::SequenceUnpad(op::SequenceUnpad),
             vec![
                 self.plain(dtype, &[&[count as u64, longest], &row[..]].concat()),
                 self.index(&lengths),
@@ -324,8 +340,10 @@ impl Generator {
     pub fn every_op(&mut self, times: usize) -> Vec<Request> {
         let mut requests = Vec::new();
         for _ in 0..times {
-            let to_batch =
-                request(Op::SequenceToBatch { reverse: self.rng.bool() }, vec![self.sequences()]);
+            let to_batch = request(
+                Op::SequenceToBatch(op::SequenceToBatch { reverse: self.rng.bool() }),
+                vec![self.sequences()],
+            );
             requests.extend([
                 self.concat(),
                 self.concat(),
@@ -365,18 +383,19 @@ impl Generator {
             Tensor { data: rest.split_to(spec.bytes() as usize), spec, table: None }
         };
         let concat = request(
-            Op::Concat { axis: 1, output_layout: None },
+            Op::Concat(op::Concat { axis: 1, output_layout: None }),
             widths.iter().map(piece).collect(),
         );
         let pieces = Pieces::Sections(widths.iter().map(|&width| width as i64).collect());
-        [concat, request(Op::Split { axis: 1, pieces, skip: Vec::new() }, vec![whole])]
+        [concat, request(Op::Split(op::Split { axis: 1, pieces, skip: Vec::new() }), vec![whole])]
     }
 
     /// Requests with as many inputs or outputs as are allowed.
     pub fn crowded(&mut self) -> Vec<Request> {
         let mixed: Vec<u64> = (0..MAX_INPUTS).map(|_| self.rng.u64(..6)).collect();
         let rows = (0..MAX_INPUTS).map(|at| self.plain(Dtype::Int16, &[mixed[at], 5])).collect();
-        let mut requests = vec![request(Op::Concat { axis: 0, output_layout: None }, rows)];
+        let mut requests =
+            vec![request(Op::Concat(op::Concat { axis: 0, output_layout: None }), rows)];
         requests.extend(self.both_ways(Dtype::Uint8, 37, &mixed));
         requests.extend(self.both_ways(Dtype::Float32, 21, &[1; MAX_INPUTS]));
         requests
@@ -389,11 +408,11 @@ impl Generator {
         requests.extend(self.both_ways(Dtype::Int64, 2, &[700_001, 1, 1, 600_000]));
         let image = self.plain(Dtype::Float32, &[1, 35, 257, 255]);
         requests.push(request(
-            Op::Concat { axis: 1, output_layout: Some(Layout::Nchw16c) },
+            Op::Concat(op::Concat { axis: 1, output_layout: Some(Layout::Nchw16c) }),
             vec![image],
         ));
         requests.push(request(
-            Op::RepeatRows,
+            Op::RepeatRows(op::RepeatRows),
             vec![self.plain(Dtype::Int64, &[2, 300_001]), self.index(&[3, 2])],
         ));
         requests
@@ -405,7 +424,7 @@ impl Generator {
         let [concat, split] = self.both_ways(Dtype::Complex128, rows, &[3, 5, 248]);
         let index: Vec<i64> = (0..4000).map(|_| rows as i64 - 1 - self.rng.i64(0..2000)).collect();
         let gather = request(
-            Op::GatherRows { missing: Missing::Refuse },
+            Op::GatherRows(op::GatherRows { missing: Missing::Refuse }),
             vec![split.inputs[0].clone(), self.index(&index)],
         );
         vec![concat, split, gather]

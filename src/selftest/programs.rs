@@ -1,14 +1,12 @@
 //! Seeded random programs, all valid. Each step is drawn to suit a value that an earlier one gave.
 
-use std::sync::Arc;
-
 use super::{
     generate::{Generator, integers, one_level},
     reference,
 };
 use crate::{
-    engine::{Request, Work},
-    op::{Missing, NamedStep, Op, PadValue, Pieces, Program, Truncate},
+    engine::{Computation, Request},
+    op::{self, Missing, NamedStep, Op, PadValue, Pieces, Program, Truncate},
     tensor::{Dtype, Layout, Lod, Tensor},
 };
 
@@ -48,10 +46,7 @@ impl Generator {
         let Builder { values, inputs, steps, .. } = builder;
         let program =
             Program::new(None, names(inputs.clone()).iter().map(String::as_str), steps, outputs);
-        let work = Work::Program(
-            Arc::new(program.expect("its names resolve")),
-            (0..inputs.len()).collect(),
-        );
+        let work = Computation::in_order(program.expect("its names resolve"), inputs.len());
         Request {
             work,
             inputs: inputs.iter().map(|&at| values[at].clone()).collect(),
@@ -90,7 +85,7 @@ impl Builder<'_> {
             let halves = [&values[..cut], &values[cut..]]
                 .map(|half| self.input(integers(Dtype::Int64, half)));
             if let Some(joined) =
-                self.step(Op::Concat { axis: 0, output_layout: None }, halves.into())
+                self.step(Op::Concat(op::Concat { axis: 0, output_layout: None }), halves.into())
             {
                 return joined;
             }
@@ -134,55 +129,78 @@ impl Builder<'_> {
         };
         let count = self.below(12);
         Some(match self.below(16) {
-            0..3 => {
-                (Op::Concat { axis: axis as i64, output_layout: None }, joined(self, Some(axis)))
-            }
+            0..3 => (
+                Op::Concat(op::Concat { axis: axis as i64, output_layout: None }),
+                joined(self, Some(axis)),
+            ),
             3 | 4 => {
                 let sections = self.generator.partition(shape[axis], 1 + count as usize % 3);
                 let skip = if count == 5 { vec![1] } else { vec![] };
                 (
-                    Op::Split { axis: axis as i64, pieces: Pieces::Sections(sections), skip },
+                    Op::Split(op::Split {
+                        axis: axis as i64,
+                        pieces: Pieces::Sections(sections),
+                        skip,
+                    }),
                     vec![from],
                 )
             }
-            5 => (Op::Stack { axis: (axis + usize::from(coin)) as i64 }, joined(self, None)),
-            6 | 7 if coin || rows == 0 => {
-                (Op::GatherRows { missing: Missing::Zero }, drawn(self, count, rows + 2))
-            }
-            6 => (Op::GatherRows { missing: Missing::Refuse }, drawn(self, count, rows)),
+            5 => (
+                Op::Stack(op::Stack { axis: (axis + usize::from(coin)) as i64 }),
+                joined(self, None),
+            ),
+            6 | 7 if coin || rows == 0 => (
+                Op::GatherRows(op::GatherRows { missing: Missing::Zero }),
+                drawn(self, count, rows + 2),
+            ),
+            6 => (
+                Op::GatherRows(op::GatherRows { missing: Missing::Refuse }),
+                drawn(self, count, rows),
+            ),
             7 => {
                 let values: Vec<i64> = (0..count).map(|_| self.below(rows) as i64).collect();
                 let ids = self.generator.ids(&values);
-                (Op::GatherRows { missing: Missing::Refuse }, vec![from, self.input(ids)])
+                (
+                    Op::GatherRows(op::GatherRows { missing: Missing::Refuse }),
+                    vec![from, self.input(ids)],
+                )
             }
             8 => {
                 let mut places: Vec<i64> =
                     (0..(rows + count) as i64 * if count == 11 { 13 } else { 1 }).collect();
                 self.generator.rng.shuffle(&mut places);
-                let op = Op::ScatterRows { rows: places.len() as i64 };
+                let op = Op::ScatterRows(op::ScatterRows { rows: places.len() as i64 });
                 (op, vec![from, self.integers(&places[..rows as usize])])
             }
-            9 => (Op::RepeatRows, drawn(self, rows, if rows < 4 { 30 } else { 4 })),
+            9 => (Op::RepeatRows(op::RepeatRows), drawn(self, rows, if rows < 4 { 30 } else { 4 })),
             10 | 11 => {
                 let element = self.generator.plain(spec.dtype(), &[]).data;
                 let pad_value = if coin { PadValue::Bytes(element) } else { PadValue::ZERO };
                 let truncate = if count < 6 { Truncate::KeepFirst } else { Truncate::KeepLast };
                 (
-                    Op::SequencePad {
+                    Op::SequencePad(op::SequencePad {
                         length: (count > 2).then(|| self.below(7) as i64),
                         pad_value,
                         truncate,
-                    },
+                    }),
                     vec![from],
                 )
             }
-            12 => (Op::SequenceUnpad, drawn(self, rows, shape.get(1)? + 1)),
-            13 if coin => (Op::SequenceToBatch { reverse: count < 6 }, vec![from]),
-            13 => (Op::BatchToSequence { reverse: count < 6, lod: self.lod(rows, 3) }, vec![from]),
-            14 => (Op::SequenceConcat, joined(self, Some(0))),
+            12 => (Op::SequenceUnpad(op::SequenceUnpad), drawn(self, rows, shape.get(1)? + 1)),
+            13 if coin => {
+                (Op::SequenceToBatch(op::SequenceToBatch { reverse: count < 6 }), vec![from])
+            }
+            13 => (
+                Op::BatchToSequence(op::BatchToSequence {
+                    reverse: count < 6,
+                    lod: self.lod(rows, 3),
+                }),
+                vec![from],
+            ),
+            14 => (Op::SequenceConcat(op::SequenceConcat), joined(self, Some(0))),
             _ => {
                 let output_layout = Some(self.generator.layout(true));
-                (Op::Concat { axis: axis as i64, output_layout }, vec![from])
+                (Op::Concat(op::Concat { axis: axis as i64, output_layout }), vec![from])
             }
         })
     }
@@ -190,7 +208,7 @@ impl Builder<'_> {
     /// Adds a step if it is valid and small, and returns its first output.
     fn step(&mut self, op: Op, inputs: Vec<usize>) -> Option<usize> {
         let tensors: Vec<Tensor> = inputs.iter().map(|&at| self.values[at].clone()).collect();
-        let outputs = op.check(&tensors).ok()?.outputs;
+        let outputs = op.check(&Tensor::borrowed(&tensors)).ok()?.outputs;
         outputs.first().filter(|output| output.bytes() <= MAX_BYTES && output.shape().len() < 6)?;
         let first = self.values.len();
         self.values.extend(reference::run(&op, &tensors).ok()?);

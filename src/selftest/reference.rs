@@ -2,9 +2,9 @@
 //! lowerings or the kernels, and takes valid requests only.
 
 use crate::{
-    engine::{Request, Work},
+    engine::{Computation, Request},
     error::Result,
-    op::{Op, Pieces, Truncate},
+    op::{self, Op, Pieces, Truncate},
     tensor::{Dtype, Layout, Level, Lod, Shape, Spec, Tensor},
 };
 
@@ -21,8 +21,8 @@ pub fn of_with(
     let picked =
         |from: &[Tensor], at: &[usize]| at.iter().map(|&at| from[at].clone()).collect::<Vec<_>>();
     match &request.work {
-        Work::Op(op) => run(op, &request.inputs),
-        Work::Program(program, positions) => {
+        Computation::Op(op) => run(op, &request.inputs),
+        Computation::Program { program, positions, .. } => {
             let mut values = picked(&request.inputs, positions);
             for step in &program.steps {
                 values.extend(run(&step.op, &picked(&values, &step.inputs))?);
@@ -39,13 +39,13 @@ pub fn run(op: &Op, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         if *axis < 0 { rank - axis.unsigned_abs() as usize } else { *axis as usize }
     };
     Ok(match op {
-        Op::Concat { axis, output_layout } => vec![concat(
+        Op::Concat(op::Concat { axis, output_layout }) => vec![concat(
             inputs,
             axis_in(axis, shape.len()),
             output_layout.unwrap_or(first.spec.layout()),
         )?],
-        Op::Stack { axis } => vec![stack(inputs, axis_in(axis, shape.len() + 1))?],
-        Op::Split { axis, pieces, skip } => {
+        Op::Stack(op::Stack { axis }) => vec![stack(inputs, axis_in(axis, shape.len() + 1))?],
+        Op::Split(op::Split { axis, pieces, skip }) => {
             let axis = axis_in(axis, shape.len());
             let extents = match pieces {
                 Pieces::Parts(parts) => vec![shape[axis] as i64 / parts; *parts as usize],
@@ -58,11 +58,11 @@ pub fn run(op: &Op, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
             let kept = if axis == 0 { Lod::NONE } else { lod.clone() };
             cut(first, axis, extents.into_iter().map(|extent| (extent as u64, kept.clone())), skip)?
         }
-        Op::ConcatGrad { axis, like, skip } => {
+        Op::ConcatGrad(op::ConcatGrad { axis, like, skip }) => {
             let axis = axis_in(axis, shape.len());
             cut(first, axis, like.iter().map(|piece| (piece.shape[axis], piece.lod.clone())), skip)?
         }
-        Op::GatherRows { .. } => {
+        Op::GatherRows(op::GatherRows { .. }) => {
             let index = integers(&inputs[1]);
             let source = |row: u64| {
                 u64::try_from(index[row as usize])
@@ -75,20 +75,20 @@ pub fn run(op: &Op, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
             let spec = Spec::new(first.spec.dtype(), dims, Layout::RowMajor)?;
             vec![Tensor::new(spec.with_lod(inputs[1].spec.lod().clone())?, rows.data)]
         }
-        Op::ScatterRows { rows } => {
+        Op::ScatterRows(op::ScatterRows { rows }) => {
             let mut sources = vec![None; *rows as usize];
             (0..)
                 .zip(integers(&inputs[1]))
                 .for_each(|(from, to)| sources[to as usize] = Some((first, from)));
             vec![by_rows(first, *rows as u64, Lod::NONE, |row| sources[row as usize])?]
         }
-        Op::RepeatRows => {
+        Op::RepeatRows(_) => {
             let groups = (0..)
                 .zip(integers(&inputs[1]))
                 .map(|(row, count)| vec![(first, row); count as usize]);
             vec![from_sequences(first, groups.collect())?]
         }
-        Op::SequenceConcat => {
+        Op::SequenceConcat(_) => {
             let each: Vec<_> =
                 inputs.iter().map(|input| (input, sequences(input.spec.lod()))).collect();
             let joined = |at: usize| {
@@ -98,23 +98,23 @@ pub fn run(op: &Op, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
             };
             vec![from_sequences(first, (0..each[0].1.len()).map(joined).collect())?]
         }
-        Op::SequenceToBatch { reverse } => {
+        Op::SequenceToBatch(op::SequenceToBatch { reverse }) => {
             let (starts, rows, order) = time_major(lod, *reverse);
             let batch =
                 by_rows(first, shape[0], Lod::NONE, |row| Some((first, rows[row as usize])))?;
             vec![batch, vector(&starts)?, vector(&rows)?, vector(&order)?]
         }
-        Op::BatchToSequence { reverse, lod } => {
+        Op::BatchToSequence(op::BatchToSequence { reverse, lod }) => {
             let mut sources = vec![None; shape[0] as usize];
             (0..)
                 .zip(time_major(lod, *reverse).1)
                 .for_each(|(from, to)| sources[to as usize] = Some((first, from)));
             vec![by_rows(first, shape[0], lod.clone(), |row| sources[row as usize])?]
         }
-        Op::SequencePad { length, pad_value, truncate } => {
+        Op::SequencePad(op::SequencePad { length, pad_value, truncate }) => {
             pad(first, *length, &pad_value.element(first.spec.dtype())?, *truncate)?
         }
-        Op::SequenceUnpad => vec![unpad(first, &integers(&inputs[1]))?],
+        Op::SequenceUnpad(_) => vec![unpad(first, &integers(&inputs[1]))?],
     })
 }
 

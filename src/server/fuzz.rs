@@ -14,12 +14,11 @@ use tokio::{runtime, task::LocalSet};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    layers::Admission,
-    local::Local,
     native,
+    pipeline::{Limits, Pipeline},
     transport::Source,
     wire::{
-        decode, frames, inference, prescan,
+        Failure, decode, frames, inference, prescan,
         proto::{self, stream_request, stream_response, tensor::Payload},
     },
 };
@@ -27,7 +26,7 @@ use crate::{
     engine::{Config, DeviceKind, Engine},
     error::{Reason, Result, ensure},
     selftest::reference,
-    tensor::Spec,
+    tensor::{Spec, Tensor},
 };
 
 const BUDGET_BYTES: u64 = 4 << 20;
@@ -40,7 +39,7 @@ fn engine() -> Engine {
 /// The pre-scan's verdict holds: what it passes decodes within the bytes that it measured, and what
 /// it calls malformed the decoder would not have taken. `allocated` measures a closure's peak.
 pub fn prescan(data: &[u8], allocated: impl Fn(&mut dyn FnMut()) -> u64) {
-    prescan_as::<proto::StreamRequest>(&prescan::STREAM_REQUEST, data, &allocated);
+    prescan_as::<proto::RunRequest>(&prescan::RUN_REQUEST, data, &allocated);
     prescan_as::<inference::ModelInferRequest>(&prescan::INFER_REQUEST, data, &allocated);
 }
 
@@ -51,12 +50,12 @@ fn prescan_as<M: Message + Default>(
 ) {
     let message = Bytes::copy_from_slice(data);
     match prescan::measure(schema, data) {
-        Ok(Ok(bytes)) => {
+        Ok(bytes) => {
             let peak = allocated(&mut || drop(M::decode(message.clone())));
             // A decoding error, and the least capacity of a few vectors, come on top.
             assert!(peak <= bytes + 4096, "decoding took {peak} bytes, but {bytes} were measured");
         }
-        Ok(Err(excess)) => assert_eq!(excess.reason(), Reason::BadRequest),
+        Err(Failure::Request(excess)) => assert_eq!(excess.reason(), Reason::BadRequest),
         // Groups are the one thing that the decoder skips and the pre-scan refuses.
         Err(_) if data.iter().any(|byte| byte & 7 == 3) => {}
         Err(_) => assert!(M::decode(message).is_err()),
@@ -66,10 +65,11 @@ fn prescan_as<M: Message + Default>(
 /// A `RunRequest` is refused as the caller's mistake, or gives a checked plan and the reference's bytes.
 pub fn request(data: &[u8]) {
     static ENGINE: LazyLock<Engine> = LazyLock::new(engine);
-    let Ok(Ok(_)) = prescan::measure(&prescan::RUN_REQUEST, data) else { return };
+    let Ok(_) = prescan::measure(&prescan::RUN_REQUEST, data) else { return };
     let Ok(mut message) = proto::RunRequest::decode(Bytes::copy_from_slice(data)) else { return };
     message.inputs.iter_mut().for_each(fit_data);
-    let Ok((request, chunked)) = decode::request(message).and_then(|draft| ENGINE.resolve(draft))
+    let Ok((request, chunked)) =
+        decode::request(message).and_then(|draft| ENGINE.resolve(draft, None))
     else {
         return;
     };
@@ -88,7 +88,7 @@ pub fn request(data: &[u8]) {
                 let small = inputs
                     .iter()
                     .map(|input| &input.spec)
-                    .chain(&op.check(inputs).unwrap().outputs)
+                    .chain(&op.check(&Tensor::borrowed(inputs)).unwrap().outputs)
                     .all(is_small);
                 ensure!(small, TooLarge, "the reference would take too long");
                 reference::run(op, inputs)
@@ -193,16 +193,12 @@ pub fn stream(data: &[u8]) {
     let sent = Bytes::from(script(data).concat());
     let source =
         Trickle { rest: sent.clone(), frame_bytes: 1 + usize::from(*frame_bytes), paused: false };
-    let admission = Admission {
-        budget: Arc::clone(ENGINE.budget()),
-        pool: Arc::clone(ENGINE.pool()),
-        max_message_bytes: 200,
-        stall_timeout: Duration::from_secs(60),
-    };
+    let limits = Limits { max_message_bytes: 200, stall_timeout: Duration::from_secs(60) };
     let runtime = runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let (received, whole) = LocalSet::new().block_on(&runtime, async {
-        let (local, leaving) = (Local::start(Arc::clone(&ENGINE), 200), CancellationToken::new());
-        let mut replies = native::stream(local, admission.intake(source), None, leaving.clone());
+        let (pipeline, leaving) =
+            (Pipeline::start(Arc::clone(&ENGINE), limits), CancellationToken::new());
+        let mut replies = native::stream(pipeline.caller(source, None), leaving.clone());
         let mut received = Vec::new();
         for count in 1u32.. {
             match replies.frame().await.unwrap().unwrap().into_data() {
@@ -224,10 +220,10 @@ pub fn stream(data: &[u8]) {
     }
     assert!(!whole || ended == asked, "{asked:?} were asked, but {ended:?} ended");
     // A worker may still be letting go of the last job.
-    let returned = (0..10_000).any(|_| {
-        ENGINE.budget().reserved() == 0 || (std::thread::sleep(Duration::from_millis(1)), false).1
-    });
-    assert!(returned, "memory stayed reserved");
+    for _ in (0..10_000).take_while(|_| ENGINE.budget().reserved() > 0) {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    assert_eq!(ENGINE.budget().reserved(), 0, "memory stayed reserved");
 }
 
 fn messages<M: Message + Default>(mut wire: Bytes) -> Vec<Option<M>> {
@@ -307,7 +303,7 @@ mod tests {
             let mut data = sound.clone();
             data[rng.usize(..sound.len())] = if rng.bool() { rng.u8(..) } else { rng.u8(..8) };
             request(&data);
-            prescan(&[&[0x12, data.len() as u8], &data[..]].concat(), |_| 0);
+            prescan(&data, |_| 0);
         }
     }
 }

@@ -3,16 +3,19 @@
 
 use std::{io, rc::Rc, sync::Arc, thread};
 
-use tokio::{runtime, sync::mpsc, task};
+use tokio::{
+    runtime,
+    sync::{OwnedSemaphorePermit, mpsc},
+    task,
+};
 use tokio_util::task::TaskTracker;
 use tower::service_fn;
 
 use super::{
-    door::Pass,
+    control::Control,
     layers::Layers,
-    local::Local,
+    pipeline::{Limits, Pipeline},
     router,
-    standard::Standard,
     transport::{Accepted, Settings, serve_connection},
 };
 use crate::engine::Engine;
@@ -22,7 +25,8 @@ use crate::error::quoted;
 #[derive(Clone)]
 pub struct Shared {
     pub engine: Arc<Engine>,
-    pub standard: Standard,
+    pub control: Control,
+    pub limits: Limits,
     pub layers: Layers,
     pub settings: Arc<Settings>,
 }
@@ -30,18 +34,18 @@ pub struct Shared {
 pub struct IoThreads(Vec<Thread>);
 
 struct Thread {
-    /// Bounded by the passes that the door gives out.
+    /// Bounded by the permits that the acceptor gives out.
     arrivals: mpsc::UnboundedSender<Arrival>,
     connections: TaskTracker,
 }
 
-type Arrival = (Accepted, Pass, tokio_util::task::task_tracker::TaskTrackerToken);
+type Arrival = (Accepted, OwnedSemaphorePermit, tokio_util::task::task_tracker::TaskTrackerToken);
 
 impl IoThreads {
     pub fn start(count: usize, shared: &Shared) -> io::Result<Self> {
         let start = |number: usize| {
             let ((arrivals, receiver), shared) = (mpsc::unbounded_channel(), shared.clone());
-            // The one blocking thread binds the requests that have large row tables.
+            // The one blocking thread binds the requests that have large row maps.
             let runtime = runtime::Builder::new_current_thread()
                 .max_blocking_threads(1)
                 .enable_all()
@@ -55,20 +59,19 @@ impl IoThreads {
     }
 
     /// Gives a new connection to the thread that has the fewest.
-    pub fn adopt(&self, accepted: Accepted, pass: Pass) {
+    pub fn adopt(&self, accepted: Accepted, permit: OwnedSemaphorePermit) {
         if let Some(thread) = self.0.iter().min_by_key(|thread| thread.connections.len()) {
             // The threads outlive this handle, so the send cannot fail.
-            let _ = thread.arrivals.send((accepted, pass, thread.connections.token()));
+            let _ = thread.arrivals.send((accepted, permit, thread.connections.token()));
         }
     }
 }
 
 async fn serve(shared: Shared, mut arrivals: mpsc::UnboundedReceiver<Arrival>) {
-    let Shared { engine, standard, layers, settings } = shared;
-    let (local, standard) =
-        (Local::start(engine, layers.admission.max_message_bytes), Rc::new(standard));
-    let service = layers.around(service_fn(move |call| router::route(&local, &standard, call)));
-    while let Some((accepted, pass, counted)) = arrivals.recv().await {
+    let Shared { engine, control, limits, layers, settings } = shared;
+    let (pipeline, control) = (Pipeline::start(engine, limits), Rc::new(control));
+    let service = layers.around(service_fn(move |call| router::route(&pipeline, &control, call)));
+    while let Some((accepted, permit, counted)) = arrivals.recv().await {
         let (peer, settings) = (accepted.peer.clone(), Arc::clone(&settings));
         let served = serve_connection(accepted, settings, service.clone());
         task::spawn_local(async move {
@@ -77,7 +80,7 @@ async fn serve(shared: Shared, mut arrivals: mpsc::UnboundedReceiver<Arrival>) {
                 let cause = quoted(&error.to_string());
                 tracing::debug!(peer, %cause, "a connection failed");
             }
-            drop((pass, counted));
+            drop((permit, counted));
         });
     }
 }

@@ -6,22 +6,23 @@ use http::{Request, request::Parts};
 use tokio::time::Instant;
 
 use super::{
-    inference::{self, Control},
-    transport::{Incoming, Link},
+    transport::{ConnectionState, Incoming},
+    wire::{
+        inference::grpc_inference_service_server::SERVICE_NAME as INFERENCE,
+        proto::tensor_service_server::SERVICE_NAME as NATIVE,
+    },
 };
-
-pub const SERVICE_NAME: &str = "tensorsplice.v1.TensorService";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     Run,
     Stream,
-    Describe,
-    RegisterRegion,
-    UnregisterRegion,
     Infer,
     StreamInfer,
-    InferenceControl(Control),
+    /// The rest of the two services, which carry no tensors.
+    NativeControl,
+    InferenceControl,
+    InferenceProbe,
     HealthCheck,
     HealthWatch,
     Reflection,
@@ -32,16 +33,13 @@ pub enum Method {
 impl Method {
     fn at(path: &str) -> Self {
         match path.strip_prefix('/').and_then(|path| path.split_once('/')).unwrap_or_default() {
-            (SERVICE_NAME, "Run") => Self::Run,
-            (SERVICE_NAME, "Stream") => Self::Stream,
-            (SERVICE_NAME, "Describe") => Self::Describe,
-            (SERVICE_NAME, "RegisterRegion") => Self::RegisterRegion,
-            (SERVICE_NAME, "UnregisterRegion") => Self::UnregisterRegion,
-            (inference::SERVICE_NAME, "ModelInfer") => Self::Infer,
-            (inference::SERVICE_NAME, "ModelStreamInfer") => Self::StreamInfer,
-            (inference::SERVICE_NAME, name) => {
-                Control::named(name).map_or(Self::Unknown, Self::InferenceControl)
-            }
+            (NATIVE, "Run") => Self::Run,
+            (NATIVE, "Stream") => Self::Stream,
+            (NATIVE, _) => Self::NativeControl,
+            (INFERENCE, "ModelInfer") => Self::Infer,
+            (INFERENCE, "ModelStreamInfer") => Self::StreamInfer,
+            (INFERENCE, "ServerLive" | "ServerReady") => Self::InferenceProbe,
+            (INFERENCE, _) => Self::InferenceControl,
             ("grpc.health.v1.Health", "Check") => Self::HealthCheck,
             ("grpc.health.v1.Health", "Watch") => Self::HealthWatch,
             ("grpc.reflection.v1.ServerReflection", "ServerReflectionInfo") => Self::Reflection,
@@ -54,12 +52,7 @@ impl Method {
 
     /// Probes carry no credentials, and must be answered when nothing else is.
     pub fn is_probe(self) -> bool {
-        matches!(
-            self,
-            Self::HealthCheck
-                | Self::HealthWatch
-                | Self::InferenceControl(Control::ServerLive | Control::ServerReady)
-        )
+        matches!(self, Self::HealthCheck | Self::HealthWatch | Self::InferenceProbe)
     }
 
     /// Whether a call may stay open for as long as its caller likes.
@@ -80,18 +73,18 @@ impl Method {
     }
 }
 
-pub struct Call<B = Incoming> {
+pub struct Call {
     pub method: Method,
     pub head: Parts,
-    pub link: Rc<Link>,
+    pub connection: Rc<ConnectionState>,
     pub deadline: Option<Instant>,
-    pub body: B,
+    pub body: Incoming,
 }
 
 impl From<Request<Incoming>> for Call {
     fn from(request: Request<Incoming>) -> Self {
         let (head, body) = request.into_parts();
-        let (method, link) = (Method::at(head.uri.path()), Rc::clone(body.link()));
-        Self { method, head, link, deadline: None, body }
+        let (method, connection) = (Method::at(head.uri.path()), Rc::clone(body.connection()));
+        Self { method, head, connection, deadline: None, body }
     }
 }

@@ -2,19 +2,19 @@
 //!
 //! The main thread accepts connections, serves metrics and does upkeep. Calls are on the I/O threads.
 
-mod door;
+mod acceptor;
+mod control;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod inference;
 mod io_threads;
 mod layers;
-mod local;
 mod method;
 mod native;
+mod pipeline;
 mod record;
 mod router;
 mod scrape;
-mod standard;
 mod transport;
 mod wire;
 
@@ -28,24 +28,22 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
-pub use transport::{
-    Address, Coalesced, Io,
-    tls::{self, TlsFiles},
-};
-pub use wire::{decode, encode, frames, proto};
+pub use transport::{Address, tls::TlsFiles};
+pub use wire::{decode, encode, proto};
 
 use self::{
-    door::Door,
+    acceptor::Acceptor,
+    control::Control,
     io_threads::{IoThreads, Shared},
-    layers::{Admission, Auth, Gate, Layers, Slots, Tokens},
+    layers::{Auth, Gate, Layers, Slots, Tokens},
+    pipeline::Limits,
     scrape::Pages,
-    standard::Standard,
     transport::{Allowance, Listener, Settings},
 };
 use crate::{
     catalog::{Folders, GpuTables, TableLoader},
     engine::{self, Engine},
-    memory::{MAX_REGIONS, Shelves},
+    memory::MAX_REGIONS,
     metrics,
 };
 
@@ -62,7 +60,6 @@ pub struct Config {
     pub max_calls: u32,
     pub stall_timeout: Duration,
     pub drain_timeout: Duration,
-    pub copy_replies: bool,
     pub tls: Option<TlsFiles>,
     pub token_file: Option<PathBuf>,
     pub folders: Folders,
@@ -84,7 +81,6 @@ async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
         tls: config.tls.as_ref().map(TlsFiles::load).transpose()?,
         stall_timeout: config.stall_timeout,
         allowance: Allowance::beside(engine.memory_budget),
-        shelves: Shelves::beside(if config.copy_replies { 0 } else { engine.memory_budget }),
     });
     let auth = Arc::new(auth(config)?);
     config.folders.check_readable()?;
@@ -95,25 +91,22 @@ async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
     engine.on_fault = Arc::new(move || lost.cancel());
     let (threads, engine) = (engine.workers, Arc::new(Engine::start(&engine)?));
     let tables = table_loader(config, &engine)?;
-    let admission = Admission {
-        budget: Arc::clone(engine.budget()),
-        pool: Arc::clone(engine.pool()),
-        max_message_bytes: config.max_message_bytes,
-        stall_timeout: config.stall_timeout,
-    };
-    let slots = Slots::new(config.max_calls as usize);
-    let layers = Layers { gate: Gate::default(), auth, slots, admission };
-    let shared = Shared { engine, standard: Standard::new().await?, layers, settings };
+    let limits =
+        Limits { max_message_bytes: config.max_message_bytes, stall_timeout: config.stall_timeout };
+    let layers =
+        Layers { gate: Gate::default(), auth, slots: Slots::new(config.max_calls as usize) };
+    let control = Control::new(&engine, config.max_message_bytes).await?;
+    let shared = Shared { engine, control, limits, layers, settings };
     let threads = Arc::new(IoThreads::start(threads, &shared)?);
 
     announce(&shared.engine);
-    let door =
-        Door::new(config.max_connections, shared.engine.regions().map_or(0, |_| MAX_REGIONS));
+    let acceptor =
+        Acceptor::new(config.max_connections, shared.engine.regions().map_or(0, |_| MAX_REGIONS));
     let catalog = &shared.engine.catalog;
     catalog.watch(&config.folders, tables)?;
-    shared.standard.report(catalog.is_ready()).await;
+    shared.control.health.set_serving(catalog.is_ready()).await;
     info!(address = %scrapes.local_addr()?, "serving metrics");
-    let pages = Pages { recorder, door: Arc::clone(&door), shared: shared.clone() };
+    let pages = Pages { recorder, acceptor: Arc::clone(&acceptor), shared: shared.clone() };
     tokio::spawn(scrape::serve(scrapes, pages));
     tokio::spawn(trim_pool(Arc::clone(&shared.engine)));
     for listener in listeners {
@@ -122,15 +115,16 @@ async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
             warn!(%address, "anyone who can reach this address can call: set --tls-cert or --token-file");
         }
         info!(%address, tls = config.tls.is_some(), "listening");
-        tokio::spawn(Arc::clone(&door).accept(listener, Arc::clone(&threads)));
+        tokio::spawn(Arc::clone(&acceptor).accept(listener, Arc::clone(&threads)));
     }
     let report_health = async {
         if device_lost.run_until_cancelled(catalog.ready()).await.is_some() {
-            shared.standard.report(true).await;
+            shared.control.health.set_serving(true).await;
             info!("ready");
             device_lost.cancelled().await;
         }
-        shared.standard.report_dead().await;
+        shared.control.health.set_live(false).await;
+        shared.control.health.set_serving(false).await;
         std::future::pending().await
     };
     tokio::select! {
@@ -139,10 +133,10 @@ async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
     }
 
     info!("draining");
-    shared.standard.report(false).await;
+    shared.control.health.set_serving(false).await;
     shared.layers.gate.close();
     tokio::select! {
-        () = door.drain() => info!("drained"),
+        () = acceptor.drain() => info!("drained"),
         () = time::sleep(config.drain_timeout.saturating_sub(EXIT_TIME)) => {
             warn!("calls were still open at --drain-timeout");
         }

@@ -22,7 +22,7 @@ pub struct Record {
 
 impl Record {
     pub fn start(deadline: Option<Instant>) -> Self {
-        Self { op: OpLabel::Unknown, code: Code::Cancelled, arrived: Instant::now(), deadline }
+        Self { op: OpLabel::UNKNOWN, code: Code::Cancelled, arrived: Instant::now(), deadline }
     }
 
     /// For a message that turned out not to start a request.
@@ -37,7 +37,7 @@ impl Record {
 
     pub fn finish(mut self, failure: Option<&Error>) {
         self.code = failure.map_or(Code::Ok, |error| error.reason().code());
-        let op = self.op.name();
+        let op = self.op.name;
         match failure {
             Some(error) if self.code == Code::Internal => {
                 tracing::error!(op, %error, "request failed")

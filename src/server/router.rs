@@ -1,46 +1,41 @@
-//! Sends each call that the layers let through to its handler.
+//! Sends each call that the layers let through to a front end, or to one of tonic's services.
 
 use std::{future::ready, rc::Rc};
 
-use tonic::Status;
-
 use super::{
+    control::{self, Control},
     inference,
-    layers::{Answer, Intake},
-    local::Local,
+    layers::Answer,
     method::{Call, Method},
     native,
-    standard::Standard,
+    pipeline::Pipeline,
     transport::Reply,
 };
-use crate::error::quoted;
 
-pub fn route(local: &Rc<Local>, standard: &Standard, call: Call<Intake>) -> Answer {
+pub fn route(pipeline: &Rc<Pipeline>, control: &Control, call: Call) -> Answer {
+    let Call { method, head, connection, deadline, body } = call;
     let now = |reply: Reply| -> Answer { Box::pin(ready(Ok(reply))) };
-    let local = Rc::clone(local);
-    match call.method {
-        Method::Run => Box::pin(native::run(local, call.body, call.deadline)),
-        Method::Stream => now(Reply::new(native::stream(
-            local,
-            call.body,
-            call.deadline,
-            call.link.leaving.clone(),
-        ))),
-        Method::Describe => Box::pin(native::describe(local, call.body)),
-        Method::RegisterRegion => Box::pin(native::register_region(local, call.body)),
-        Method::UnregisterRegion => Box::pin(native::unregister_region(local, call.body)),
-        Method::Infer => Box::pin(inference::infer(local, call.body, call.deadline)),
-        Method::StreamInfer => {
-            now(inference::stream_infer(local, call.body, call.deadline, call.link.leaving.clone()))
+    let (caller, leaving) = (pipeline.caller(body, deadline), || connection.leaving.clone());
+    match method {
+        Method::Run => Box::pin(native::run(caller)),
+        Method::Stream => now(Reply::new(native::stream(caller, leaving()))),
+        Method::Infer => Box::pin(inference::infer(caller)),
+        Method::StreamInfer => now(inference::stream_infer(caller, leaving())),
+        Method::NativeControl => {
+            Box::pin(control.native.clone().answer(head.uri, caller.intake, None))
         }
-        Method::InferenceControl(method) => {
-            Box::pin(inference::control(local, method, standard.is_serving(), call.body))
+        Method::InferenceControl | Method::InferenceProbe => {
+            Box::pin(control.inference.clone().answer(head.uri, caller.intake, None))
         }
-        Method::HealthCheck | Method::HealthWatch => Box::pin(standard.health(call)),
-        Method::Reflection | Method::ReflectionAlpha => now(standard.reflect(call)),
-        Method::Unknown => {
-            let path = quoted(call.head.uri.path());
-            now(Reply::failure(Status::unimplemented(format!("there is no method {path}"))))
+        Method::HealthCheck | Method::HealthWatch => {
+            let until = (method == Method::HealthWatch).then(leaving);
+            Box::pin(control.checks.clone().answer(head.uri, caller.intake, until))
         }
+        Method::Reflection | Method::ReflectionAlpha => {
+            let service =
+                control.reflection[usize::from(method == Method::ReflectionAlpha)].clone();
+            now(service.answer_each(head.uri, caller.intake, leaving()))
+        }
+        Method::Unknown => now(Reply::failure(control::no_method(&head.uri))),
     }
 }

@@ -11,7 +11,7 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::{net::TcpListener, sync::Semaphore, time};
 
 use super::{
-    door::{ACCEPT_PAUSE, Door},
+    acceptor::{ACCEPT_PAUSE, Acceptor},
     io_threads::Shared,
 };
 use crate::metrics::{self, Levels};
@@ -21,7 +21,7 @@ const SCRAPE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Pages {
     pub recorder: PrometheusHandle,
-    pub door: Arc<Door>,
+    pub acceptor: Arc<Acceptor>,
     pub shared: Shared,
 }
 
@@ -51,8 +51,12 @@ impl Pages {
     fn at(&self, path: &str) -> Response<Full<Bytes>> {
         let (status, text) = match path {
             "/metrics" => (StatusCode::OK, self.metrics()),
-            "/healthz" if self.shared.standard.is_serving() => (StatusCode::OK, "SERVING\n".into()),
-            "/livez" if self.shared.standard.is_live() => (StatusCode::OK, "SERVING\n".into()),
+            "/healthz" if self.shared.control.health.is_serving() => {
+                (StatusCode::OK, "SERVING\n".into())
+            }
+            "/livez" if self.shared.control.health.is_live() => {
+                (StatusCode::OK, "SERVING\n".into())
+            }
             "/healthz" | "/livez" => (StatusCode::SERVICE_UNAVAILABLE, "NOT_SERVING\n".into()),
             _ => {
                 (StatusCode::NOT_FOUND, "the pages here are /metrics, /healthz and /livez\n".into())
@@ -71,8 +75,8 @@ impl Pages {
             reserved_bytes: budget.reserved(),
             budget_bytes: budget.limit(),
             window_bytes: self.shared.settings.allowance.used() as u64,
-            connections: self.door.connections() as u64,
-            serving: self.shared.standard.is_serving(),
+            connections: self.acceptor.connections() as u64,
+            serving: self.shared.control.health.is_serving(),
         };
         metrics::render(&self.recorder, &levels)
     }

@@ -18,6 +18,7 @@ pub use integers::Integers;
 pub use layout::Layout;
 pub use lod::{Level, Lod};
 pub use shape::{Shape, product};
+use smallvec::SmallVec;
 pub use table::{Keys, Table};
 
 use crate::{
@@ -96,6 +97,11 @@ pub struct Tensor {
 impl Tensor {
     pub fn new(spec: Spec, data: Bytes) -> Self {
         Self { spec, data, table: None }
+    }
+
+    /// As ops take their inputs.
+    pub fn borrowed(tensors: &[Self]) -> SmallVec<[&Self; 4]> {
+        tensors.iter().collect()
     }
 
     /// False for one whose bytes have yet to come or to be built.

@@ -79,19 +79,15 @@ async fn a_hundred_thousand_shapes_leave_the_cache_at_its_bound_and_memory_level
         let shapes = (round * 10_000..(round + 1) * 10_000)
             .map(|at| columns(1, &[1 + at % 50, 1 + at / 50 % 50, 1 + at / 2500]).0);
         pipeline(&client, shapes).await;
-        resident.extend(server.resident_bytes());
+        resident.push(server.resident_bytes());
     }
     let metric = |name: &str| server.metric(&format!("primitive_cache_{name}{{device=\"cpu\"}}"));
     assert_eq!(
         ["entries", "misses_total", "evictions_total"].map(metric),
         [1024.0, 100_000.0, 98_976.0]
     );
-    eprintln!("resident bytes after each 10,000: {resident:?}");
-    match resident[..] {
-        // Keeping those 80,000 primitives would take over 60 MiB.
-        [_, early, .., late] => assert!(late < early + 16 * MIB as u64),
-        _ => eprintln!("the check of resident memory was skipped: there is no /proc"),
-    }
+    // Keeping the last 80,000 primitives would take over 60 MiB.
+    assert!(resident[9] < resident[1] + 16 * MIB as u64, "{resident:?}");
 }
 
 #[tokio::test]
@@ -108,6 +104,7 @@ async fn large_keys_count_against_the_caches_bytes() {
     let requests =
         (1..1300).map(|width| request(Kind::Split(split.clone()), vec![random(&[1, 0, width])]));
     pipeline(&server.client().await, requests).await;
-    // Each key holds 4,096 pieces of 16 bytes.
-    assert!(server.metric("primitive_cache_entries{device=\"cpu\"}") <= 1024.0);
+    // Each key holds 4,096 pieces of 16 bytes, and the cache 64 MiB.
+    let entries = server.metric("primitive_cache_entries{device=\"cpu\"}");
+    assert!((512.0..=1024.0).contains(&entries), "{entries}");
 }

@@ -8,7 +8,6 @@ mod check;
 mod conformance;
 mod cuda;
 mod errors;
-mod lending;
 mod lifecycle;
 mod overload;
 mod raw;

@@ -34,9 +34,7 @@ fn bounded(flags: &[&str]) -> Server {
 async fn assert_bound_held(server: &Server) {
     server.all_memory_returns().await;
     server.reaches("window_bytes", |bytes| bytes == 0.0).await;
-    let Some(peak) = server.peak_resident_bytes() else {
-        return eprintln!("skipped: there is no /proc to give the peak resident memory");
-    };
+    let peak = server.peak_resident_bytes();
     eprintln!("peak resident memory: {} MiB", peak >> 20);
     assert!(peak < (256 + 128) << 20, "{} MiB were resident", peak >> 20);
 }
@@ -238,7 +236,7 @@ async fn messages_that_would_swell_are_refused_before_they_are_decoded() {
         let status = connection.send(RUN, &wire, true).await.status().await;
         assert_refusal(&status, Code::InvalidArgument, "BAD_REQUEST", words);
     }
-    assert!(server.peak_resident_bytes().is_none_or(|peak| peak < 100 << 20));
+    assert!(server.peak_resident_bytes() < 100 << 20);
 }
 
 #[tokio::test]

@@ -51,15 +51,6 @@ impl Connection {
         Self::open_with(&server.address, client::Builder::new().initial_window_size(window)).await
     }
 
-    /// With windows and frames as large as any reply.
-    pub async fn wide(address: &str) -> Self {
-        let mut builder = client::Builder::new();
-        builder.initial_window_size(1 << 30).max_frame_size(1 << 20);
-        let (connection, driver) = Self::open_with(address, &mut builder).await;
-        tokio::spawn(driver);
-        connection
-    }
-
     async fn open_with(
         address: &str,
         builder: &mut client::Builder,

@@ -1,4 +1,4 @@
-//! Requests that the server has come to know, and so no longer decodes or checks.
+//! Requests that repeat. A plain op's is remembered, and no other ever is.
 
 use tonic::Code;
 
@@ -10,8 +10,8 @@ use crate::{
     server::{Server, eventually},
 };
 
-/// Enough calls for a request to be learnt, and then to be served from memory many times.
 const TURNS: u8 = 100;
+const REMEMBERED: &str = "remembered_requests_total";
 
 fn ranking(turn: u8, ids: [i64; 2]) -> RunRequest {
     let user = tensor(Dtype::Uint8, &[1, 2], vec![turn, 1]);
@@ -19,7 +19,7 @@ fn ranking(turn: u8, ids: [i64; 2]) -> RunRequest {
 }
 
 #[tokio::test]
-async fn a_known_recipe_takes_new_ids_and_follows_its_files() {
+async fn a_repeated_recipe_takes_new_ids_and_follows_its_files() {
     let folder = with_recipe(VERSION_1);
     let (server, client) = folder.serve(&[]).await;
     let (mut call, mut id) = (Call::open(&client).await, 0);
@@ -52,6 +52,7 @@ async fn a_known_recipe_takes_new_ids_and_follows_its_files() {
     let words = refusal().await.unwrap().message().to_owned();
     assert!(gives([30, 31, 32]).await);
     assert_refusal(&refusal().await.unwrap(), Code::InvalidArgument, "INDEX_OUT_OF_RANGE", &words);
+    assert_eq!(server.metric(REMEMBERED), 0.0);
     server.all_memory_returns().await;
 }
 
@@ -77,7 +78,7 @@ async fn a_request_with_two_faults_is_always_refused_for_the_same_one() {
 }
 
 #[tokio::test]
-async fn a_known_gather_looks_up_keys_and_counts_each_missing_id_once() {
+async fn a_repeated_gather_looks_up_keys_and_counts_each_missing_id_once() {
     let folder = with_recipe(VERSION_1);
     folder.put("item.npy", npy("|u1", &[2, 1], &[5, 6]));
     folder.put("item.keys.npy", npy("<i8", &[2], &data(&int64s(&[70, -1]))));
@@ -88,10 +89,11 @@ async fn a_known_gather_looks_up_keys_and_counts_each_missing_id_once() {
         assert_eq!(found.unwrap(), [0, row]);
     }
     assert_eq!(server.metric(r#"missing_ids_total{table="item"}"#), f64::from(TURNS));
+    assert_eq!(server.metric(REMEMBERED), 0.0);
 }
 
 #[tokio::test]
-async fn known_counts_are_never_taken_for_others() {
+async fn repeated_counts_are_never_taken_for_others() {
     let server = Server::start(&[]);
     let client = server.client().await;
     for turn in 0..TURNS {
@@ -102,6 +104,7 @@ async fn known_counts_are_never_taken_for_others() {
         let expected = [vec![turn; first], vec![255; 2 - first]].concat();
         assert_eq!(first_output(&client, repeat).await.unwrap(), expected);
     }
+    assert_eq!(server.metric(REMEMBERED), 0.0);
 }
 
 #[tokio::test]
@@ -137,5 +140,7 @@ async fn a_repeated_request_is_never_mistaken_for_one_of_the_same_length() {
         }
     }
     assert_eq!(server.metric(r#"primitive_cache_hits_total{device="cpu"}"#), 798.0);
+    // Of the 800 that are valid, all but the first of each shape on the one connection's thread.
+    assert_eq!(server.metric(REMEMBERED), 798.0);
     server.all_memory_returns().await;
 }

@@ -158,20 +158,18 @@ impl Server {
         self.reserved_reaches(|bytes| bytes == 0.0).await;
     }
 
-    pub fn resident_bytes(&self) -> Option<u64> {
+    pub fn resident_bytes(&self) -> u64 {
         self.status_bytes("VmRSS:")
     }
 
-    pub fn peak_resident_bytes(&self) -> Option<u64> {
+    pub fn peak_resident_bytes(&self) -> u64 {
         self.status_bytes("VmHWM:")
     }
 
-    /// `None` where there is no /proc to ask.
-    fn status_bytes(&self, name: &str) -> Option<u64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).ok()?;
-        let kib =
-            status.lines().find_map(|line| line.strip_prefix(name))?.trim().strip_suffix(" kB")?;
-        Some(kib.parse::<u64>().ok()? << 10)
+    fn status_bytes(&self, name: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+        line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() << 10
     }
 
     pub fn signal(&self, name: &str) {

@@ -26,7 +26,7 @@ use super::{
 use crate::{
     error::{Reason, Result},
     formats,
-    op::{Missing, bind_gather},
+    op::{GatherRows, Missing, Op, Stage},
     plan::Rows,
     selftest::generate::integers,
     tensor::{Dtype, Tensor},
@@ -197,8 +197,9 @@ impl Scene {
 
     fn version(&self, table: &str) -> Result<i64> {
         let table = self.snapshot.table(table)?;
-        let binding = bind_gather(table, &integers(Dtype::Int64, &IDS), Missing::Refuse)?;
-        let Rows::Index { index, .. } = binding.maps[0].rows() else { unreachable!() };
+        let gather = Op::GatherRows(GatherRows { missing: Missing::Refuse });
+        let stage = Stage::unmetered(&gather, &[table.clone(), integers(Dtype::Int64, &IDS)])?;
+        let Rows::Index { index, .. } = stage.maps[0].rows() else { unreachable!() };
         let row = |&row: &u64| table.data.slice(8 * row as usize..).slice(..8);
         Ok(version_of(&index.iter().map(row).collect::<Vec<Bytes>>().concat()))
     }

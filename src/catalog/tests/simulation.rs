@@ -274,7 +274,7 @@ impl Simulation {
         let ids = Input::bare(Payload::Data(integers(Dtype::Int64, &IDS).data));
         let work = Wanted::Recipe("r".into());
         let draft = Draft { work, inputs: vec![ids], device: None, output_regions: Vec::new() };
-        let Ok((request, _)) = self.engine.resolve(draft) else {
+        let Ok((request, _)) = self.engine.resolve(draft, None) else {
             return assert!(!self.scene.keeper.is_ready(), "a working recipe was broken");
         };
         let outputs = self.engine.run_all(vec![request]).remove(0).unwrap().outputs;

@@ -1,86 +1,131 @@
-//! Applies one checked step to its inputs' views.
+//! Fuses checked steps one by one, by applying each to its inputs' views.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
 
 use smallvec::{SmallVec, smallvec};
 
-use super::view::{Kind, Rows, View};
+use super::{
+    maps::Map,
+    steps::Steps,
+    view::{Derivations, Emitted, Rows, Source, View},
+};
 use crate::{
-    op::{Basis, Missing, Op, Outline, key::Form, splice::Splice},
-    plan::{Direction, RowMap},
-    tensor::{Layout, Spec, Tensor, product},
+    op::{fused::Kind, key::Key, splice::Splice},
+    plan::Direction,
+    tensor::{Layout, Spec, product},
 };
 
 /// What one step may add to the bands that its inputs and outputs take anyway. Joining a value to
 /// itself doubles its bands, so without a bound a short program could need any number.
 const MAX_NEW_BANDS: usize = 8192;
 /// A band, its layer and its move.
-pub const BAND_BYTES: u64 = 384;
-/// Composed maps may always take this much. Past it, they must be smaller than what they stand for.
-const FREE_TABLE_BYTES: u64 = 4 << 20;
+const BAND_BYTES: u64 = 384;
 
-pub type Views = SmallVec<[View; 1]>;
+/// What each value is, by its number.
+#[derive(Default)]
+pub struct Views(Vec<State>);
 
-pub struct Fusion<'a> {
-    pub op: &'a Op,
-    pub step: usize,
-    pub outline: &'a Outline,
-    pub maps: &'a [RowMap],
-    /// The inputs whose bytes are moved.
-    pub inputs: &'a [Tensor],
+#[derive(Clone)]
+pub enum State {
+    /// With the temporary that it lies in, if any. A value is also this until its step is fused.
+    Stored(Option<Arc<()>>),
+    Viewed(View),
 }
 
-impl Fusion<'_> {
-    /// How many leading dims its inputs' views must take as rows, given the first view that exists.
-    /// `None` for a step that bands cannot express.
-    pub fn lead(&self, existing: Option<usize>) -> Option<usize> {
-        let plain = |splice: &Splice| {
-            let layouts = splice.pieces.iter().map(|piece| piece.layout);
-            layouts.chain([splice.layout]).all(|layout| layout == Layout::RowMajor)
-        };
-        match &self.outline.key.form {
-            Form::Splice(splice) if !plain(splice) => None,
-            Form::Splice(Splice { axis: 0, .. }) => {
-                Some(existing.unwrap_or(self.inputs[0].spec.shape().len().min(1)))
-            }
-            Form::Splice(splice) => Some(splice.axis),
-            _ => Some(if matches!(self.op, Op::SequenceUnpad) { 2 } else { 1 }),
-        }
+/// Why a step cannot be fused as things stand.
+pub enum Obstacle {
+    /// These values must be built first.
+    Views(Vec<usize>),
+    /// Bands cannot express it.
+    Layout,
+}
+
+type Results = SmallVec<[View; 1]>;
+
+impl Views {
+    pub fn set(&mut self, value: usize, state: State) {
+        self.0.resize(self.0.len().max(value + 1), State::Stored(None));
+        self.0[value] = state;
     }
 
-    /// What fusing allocates at most, and whether that is better than building the inputs first.
-    pub fn cost(&self, views: &[Cow<'_, View>]) -> (u64, bool) {
-        let outputs = &self.outline.outputs;
-        let copies = if self.splits() { outputs.len() } else { 1 };
-        let bands = copies * views.iter().map(|view| view.bands()).sum::<usize>();
-        let table_bytes = match self.columns() {
-            None if bands <= MAX_NEW_BANDS + views.len() + outputs.len() => {
-                self.rows(views).fold(0u64, |sum, rows| sum.saturating_add(rows.table_bytes()))
-            }
-            _ => 0,
-        };
-        let input_bytes =
-            self.inputs.iter().fold(0u64, |sum, each| sum.saturating_add(each.spec.bytes()));
-        let worth_it = bands <= MAX_NEW_BANDS + views.len() + outputs.len()
-            && table_bytes <= input_bytes.max(FREE_TABLE_BYTES);
-        (table_bytes.saturating_add(BAND_BYTES * (1 + bands as u64)), worth_it)
+    /// Those of these values that have not been built.
+    pub fn among(&self, values: &[usize]) -> Vec<usize> {
+        values.iter().copied().filter(|&value| self.get(value).is_some()).collect()
     }
 
-    /// A view for each output that has bytes to move, in order.
-    pub fn apply(&self, views: &[Cow<'_, View>]) -> Views {
-        let (lead, outputs) = (views[0].lead, &self.outline.outputs);
-        let has_bytes = |spec: &Spec| spec.bytes() > 0;
-        if !self.splits() && !has_bytes(&outputs[0]) {
-            return smallvec![];
+    /// How many leading dims the step takes as rows, and what fusing it allocates for bands.
+    pub fn measure(&self, steps: &Steps, at: usize) -> Result<(usize, u64), Obstacle> {
+        let (step, outline, sources) =
+            (&steps.program.steps[at], &steps.checked[at].0, steps.sources(at));
+        let unless_empty = |values: Vec<usize>| {
+            if values.is_empty() { Ok(()) } else { Err(Obstacle::Views(values)) }
+        };
+        unless_empty(self.among(step.op.integer_input().map(|at| step.inputs[at]).as_slice()))?;
+        let lead = match &outline.key {
+            Key::Splice(splice) if !is_row_major(splice) => {
+                return unless_empty(self.among(sources)).and(Err(Obstacle::Layout));
+            }
+            Key::Splice(Splice { axis: 0, .. }) => {
+                let first = sources.iter().find_map(|&value| self.get(value));
+                first.map_or(stored_lead(steps.spec(sources[0])), |view| view.lead)
+            }
+            Key::Splice(splice) => splice.axis,
+            Key::Rows { .. } | Key::Fused(_) => outline.row_dims,
+        };
+        let differs = |value: &usize| self.get(*value).is_some_and(|view| view.lead != lead);
+        unless_empty(sources.iter().copied().filter(differs).collect())?;
+        let copies = if splits(&outline.key) { outline.outputs.len() } else { 1 };
+        let bands = copies * self.bands(sources);
+        if bands > MAX_NEW_BANDS + sources.len() + outline.outputs.len() {
+            unless_empty(self.among(sources))?;
         }
-        match (self.columns(), self.splits()) {
+        Ok((lead, BAND_BYTES * (1 + bands as u64)))
+    }
+
+    /// A view for each of the step's outputs that has bytes to move, in order.
+    pub fn fuse(
+        &self,
+        steps: &Steps,
+        at: usize,
+        lead: usize,
+        derived: &mut Derivations,
+    ) -> Results {
+        let (outline, sources) = (&steps.checked[at].0, steps.sources(at));
+        let (key, outputs, first) = (&outline.key, &outline.outputs, steps.spec(sources[0]));
+        let views: SmallVec<[_; 4]> =
+            sources.iter().map(|&value| self.view(steps, value, lead)).collect();
+        // The step's map with this number, which reads this source.
+        let rows = |number: usize, source: usize| {
+            let (view, value) = (&*views[source], sources[source]);
+            let own = Map::Own { step: at, at: number };
+            match key {
+                Key::Rows { fill, .. } => Rows { view, map: own, kind: Kind::Mapped(*fill) },
+                Key::Splice(_) | Key::Fused(_) => {
+                    let map = if lead > 1 {
+                        Map::Folded { step: at, at: number, value, lead }
+                    } else {
+                        own
+                    };
+                    Rows { view, map, kind: Kind::Ranged }
+                }
+            }
+        };
+        let columns = if let Key::Splice(splice) = key
+            && splice.axis > 0
+        {
+            Some(splice)
+        } else {
+            None
+        };
+        match (columns, splits(key)) {
+            (_, true) if first.bytes() == 0 => smallvec![],
+            (_, false) if outputs[0].bytes() == 0 => smallvec![],
             (Some(_), false) => {
                 smallvec![View::join_columns(lead, views.iter().map(|view| &**view))]
             }
-            (Some(_), true) if !has_bytes(&self.inputs[0].spec) => smallvec![],
             (Some(splice), true) => {
-                let unit = product(&splice.whole[lead + 1..]) * self.outline.key.element_bytes;
-                let mut end = 0;
+                let (unit, mut end) =
+                    (product(&splice.whole[lead + 1..]) * splice.element_bytes, 0);
                 let cut = splice.pieces.iter().filter_map(|piece| {
                     end += piece.extent * unit;
                     (piece.wanted && piece.extent > 0)
@@ -88,51 +133,72 @@ impl Fusion<'_> {
                 });
                 cut.collect()
             }
-            (None, true) => (self.rows(views).zip(outputs).filter(|(_, spec)| has_bytes(spec)))
-                .map(|(rows, spec)| View::join_rows(&[rows], spec, lead))
+            (None, true) => (outputs.iter().enumerate().filter(|(_, spec)| spec.bytes() > 0))
+                .map(|(number, spec)| View::join_rows(&[rows(number, 0)], spec, lead, derived))
                 .collect(),
             (None, false) => {
                 // Padding, stacking and ids of several dims add leading dims, and unpadding takes one away.
-                let lead = lead + outputs[0].shape().len() - self.inputs[0].spec.shape().len();
-                let rows: SmallVec<[Rows<'_>; 2]> = self.rows(views).collect();
-                smallvec![View::join_rows(&rows, &outputs[0], lead)]
+                let lead = lead + outputs[0].shape().len() - first.shape().len();
+                let rows: SmallVec<[_; 2]> =
+                    (0..sources.len()).map(|source| rows(source, source)).collect();
+                smallvec![View::join_rows(&rows, &outputs[0], lead, derived)]
             }
         }
     }
 
-    fn splits(&self) -> bool {
-        matches!(&self.outline.key.form, Form::Splice(splice) if splice.direction == Direction::Split)
+    /// Takes what [`Views::fuse`] gave.
+    pub fn keep(&mut self, steps: &Steps, at: usize, results: Results) {
+        let outputs = steps.program.steps[at].outputs.clone();
+        let moved = outputs.filter(|&value| !steps.values[value].tensor.has_data());
+        moved.zip(results).for_each(|(value, view)| self.set(value, State::Viewed(view)));
     }
 
-    /// The splice, if it runs along the rows' bytes.
-    fn columns(&self) -> Option<&Splice> {
-        match &self.outline.key.form {
-            Form::Splice(splice) if splice.axis > 0 => Some(splice),
-            _ => None,
-        }
+    /// What emitting these values allocates. One that is named again has its bands again.
+    pub fn emitted_bytes(&self, values: &[usize]) -> u64 {
+        BAND_BYTES * self.bands(values) as u64
     }
 
-    /// Each of the step's maps, with the view that it reads.
-    fn rows<'a>(&'a self, views: &'a [Cow<'_, View>]) -> impl Iterator<Item = Rows<'a>> {
-        let kind = match (&self.outline.key.form, self.op) {
-            (Form::Rows { fill, .. }, Op::GatherRows { missing: Missing::Zero })
-            | (Form::Rows { fill, .. }, Op::ScatterRows { .. } | Op::SequencePad { .. }) => {
-                Kind::Mapped(Some(*fill))
-            }
-            (Form::Rows { .. }, _) => Kind::Mapped(None),
-            _ => Kind::Ranged,
+    pub fn emit(&self, steps: &Steps, values: &[usize]) -> Emitted {
+        let moved = values.iter().filter(|&&value| !steps.values[value].is_computed);
+        let views: Vec<_> =
+            moved.map(|&value| self.view(steps, value, stored_lead(steps.spec(value)))).collect();
+        Emitted::of(views.iter().map(|view| &**view))
+    }
+
+    fn get(&self, value: usize) -> Option<&View> {
+        if let Some(State::Viewed(view)) = self.0.get(value) { Some(view) } else { None }
+    }
+
+    fn bands(&self, values: &[usize]) -> usize {
+        values.iter().map(|&value| self.get(value).map_or(1, View::bands)).sum()
+    }
+
+    /// `lead` is for a value that is stored.
+    fn view(&self, steps: &Steps, value: usize, lead: usize) -> Cow<'_, View> {
+        let temporary = match self.0.get(value) {
+            Some(State::Viewed(view)) => return Cow::Borrowed(view),
+            Some(State::Stored(temporary)) => temporary.clone(),
+            None => None,
         };
-        self.maps.iter().enumerate().map(move |(at, map)| {
-            let at = if self.splits() { 0 } else { at };
-            let (view, shape) = (&*views[at], self.inputs[at].spec.shape());
-            let map = match kind {
-                // Folding overflows only for a tensor with no bytes, whose map is never used.
-                Kind::Ranged if view.lead > 1 => {
-                    map.folded(product(&shape[1..view.lead])).unwrap_or(RowMap::EMPTY)
-                }
-                _ => map.clone(),
-            };
-            Rows { view, map, kind, basis: Basis::of(self.outline.key.op, self.step) }
-        })
+        let tensor = &steps.values[value].tensor;
+        Cow::Owned(View::of(
+            Source { value, data: tensor.data.clone(), _temporary: temporary },
+            &tensor.spec,
+            lead,
+        ))
     }
+}
+
+/// The leading dims that are a stored value's rows, unless a step wants others.
+pub fn stored_lead(spec: &Spec) -> usize {
+    spec.shape().len().min(1)
+}
+
+fn splits(key: &Key) -> bool {
+    matches!(key, Key::Splice(splice) if splice.direction == Direction::Split)
+}
+
+fn is_row_major(splice: &Splice) -> bool {
+    let layouts = splice.pieces.iter().map(|piece| piece.layout);
+    layouts.chain([splice.layout]).all(|layout| layout == Layout::RowMajor)
 }

@@ -14,14 +14,16 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use smallvec::{SmallVec, smallvec};
 
+use super::maps::{Derivation, Map};
 use crate::{
-    op::{Basis, stage::Bases},
-    plan::{Composition, Fill, Move, Pass, Pattern, Place, RowMap, RowMaps, Spans},
+    op::fused::{Fused, Kind},
+    plan::{Move, Place},
     tensor::{Spec, product},
 };
 
-/// A stored tensor's bytes.
+/// A stored value.
 pub struct Source {
+    pub value: usize,
     pub data: Bytes,
     /// Shared by the tensors of one temporary, to show when it has been freed.
     pub _temporary: Option<Arc<()>>,
@@ -37,27 +39,11 @@ struct Band {
     width: u64,
 }
 
-/// What a map can be whatever the row counts are, so that the cache's key does not depend on them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Kind {
-    Identity,
-    Ranged,
-    /// With the fill of its blank rows, if it may have any.
-    Mapped(Option<Fill>),
-}
-
-impl Kind {
-    fn fill(self) -> Option<Fill> {
-        if let Self::Mapped(fill) = self { fill } else { None }
-    }
-}
-
 /// Bands that share a map, and so a pass.
 #[derive(Clone)]
 struct Layer {
-    map: Arc<RowMap>,
+    map: Map,
     kind: Kind,
-    basis: Basis,
     bands: SmallVec<[Band; 1]>,
 }
 
@@ -74,29 +60,45 @@ pub struct View {
 /// One input of a row op, and the rows that are taken from it.
 pub struct Rows<'a> {
     pub view: &'a View,
-    pub map: RowMap,
+    pub map: Map,
     pub kind: Kind,
-    pub basis: Basis,
+}
+
+/// The maps that fusing one step derives, numbered from `first`.
+pub struct Derivations {
+    pub first: usize,
+    pub list: Vec<Derivation>,
+}
+
+/// The passes that build some views, with the map of each and the source of each slot.
+pub struct Emitted {
+    pub fused: Arc<Fused>,
+    pub maps: Vec<Map>,
+    pub sources: Vec<Arc<Source>>,
 }
 
 impl Layer {
     fn with_bands(&self, bands: SmallVec<[Band; 1]>) -> Self {
-        Self { map: Arc::clone(&self.map), bands, ..*self }
+        Self { bands, ..*self }
+    }
+}
+
+impl Derivations {
+    fn add(&mut self, derivation: Derivation) -> Map {
+        self.list.push(derivation);
+        Map::Derived(self.first + self.list.len() - 1)
     }
 }
 
 impl View {
-    pub fn of(source: &Arc<Source>, spec: &Spec, lead: usize) -> Self {
+    pub fn of(source: Source, spec: &Spec, lead: usize) -> Self {
         if spec.bytes() == 0 {
             return Self { lead, row_bytes: 0, covered: false, layers: Vec::new() };
         }
-        let rows = product(&spec.shape()[..lead]);
-        let width = spec.bytes() / rows;
-        let source = Some(Arc::clone(source));
+        let width = spec.bytes() / product(&spec.shape()[..lead]);
+        let (map, source) = (Map::All { value: source.value, lead }, Some(Arc::new(source)));
         let band = Band { source, src_offset: 0, src_stride: width, dst_offset: 0, width };
-        let map = Arc::new(RowMap::range(0, 0, rows));
-        let (kind, basis) = (Kind::Identity, Basis::Independent);
-        let layers = vec![Layer { map, kind, basis, bands: smallvec![band] }];
+        let layers = vec![Layer { map, kind: Kind::Identity, bands: smallvec![band] }];
         Self { lead, row_bytes: width, covered: true, layers }
     }
 
@@ -150,11 +152,16 @@ impl View {
     }
 
     /// The rows that each input's map gives, which together are all of `spec`'s.
-    pub fn join_rows(inputs: &[Rows<'_>], spec: &Spec, lead: usize) -> Self {
+    pub fn join_rows(
+        inputs: &[Rows<'_>],
+        spec: &Spec,
+        lead: usize,
+        derived: &mut Derivations,
+    ) -> Self {
         let row_bytes = spec.bytes() / product(&spec.shape()[..lead]);
         let mut joined = Self { lead, row_bytes, covered: inputs.len() == 1, layers: Vec::new() };
         for rows in inputs {
-            joined.layers.extend(rows.view.layers.iter().map(|layer| rows.apply(layer)));
+            joined.layers.extend(rows.view.layers.iter().map(|layer| rows.apply(layer, derived)));
             joined.covered &= rows.view.covered && rows.keeps_blanks();
             if !rows.keeps_blanks() {
                 let band = Band {
@@ -164,8 +171,8 @@ impl View {
                     dst_offset: 0,
                     width: row_bytes,
                 };
-                let (map, basis) = (Arc::new(rows.map.blanks()), rows.basis.with(rows.basis));
-                joined.layers.push(Layer { map, kind: rows.kind, basis, bands: smallvec![band] });
+                let map = derived.add(Derivation::Blanks(rows.map));
+                joined.layers.push(Layer { map, kind: rows.kind, bands: smallvec![band] });
             }
         }
         joined
@@ -173,14 +180,6 @@ impl View {
 }
 
 impl Rows<'_> {
-    /// What joining these rows allocates for maps, at most.
-    pub fn table_bytes(&self) -> u64 {
-        let blanks =
-            if self.keeps_blanks() { 0 } else { self.map.runs() as u64 * Spans::BYTES_EACH };
-        let composed = self.view.layers.iter().filter_map(|layer| self.composition(layer));
-        composed.fold(blanks, |sum, each| sum.saturating_add(each.bytes()))
-    }
-
     /// Whether the view's own bands can write the blank rows. If not, a band of fill does.
     fn keeps_blanks(&self) -> bool {
         let Some(fill) = self.kind.fill() else { return true };
@@ -188,77 +187,51 @@ impl Rows<'_> {
         self.view.covered && self.view.layers.iter().all(agrees)
     }
 
-    /// `None` where the result is this map as it stands.
-    fn composition<'a>(&'a self, layer: &'a Layer) -> Option<Composition<'a>> {
+    fn apply(&self, layer: &Layer, derived: &mut Derivations) -> Layer {
+        let (outer, inner) = (self.map, layer.map);
         let (covered, keep_blanks) = (self.view.covered, self.keeps_blanks());
-        let composition = Composition { outer: &self.map, inner: &layer.map, covered, keep_blanks };
-        (layer.kind != Kind::Identity || !keep_blanks).then_some(composition)
-    }
-
-    fn apply(&self, layer: &Layer) -> Layer {
-        let composition = self.composition(layer);
-        let basis = if composition.is_some() { self.basis.with(layer.basis) } else { self.basis };
-        let (map, kind) = match (self.kind, layer.kind, composition) {
-            (kind, _, None) => (self.map.clone(), kind),
-            (Kind::Ranged, Kind::Ranged, _) => (self.map.range_of(&layer.map), Kind::Ranged),
-            (outer, inner, Some(composition)) => {
-                let fill = inner.fill().or(outer.fill().filter(|_| composition.keep_blanks));
-                (composition.build(), Kind::Mapped(fill))
+        let (map, kind) = match (self.kind, layer.kind) {
+            (kind, Kind::Identity) if keep_blanks => (outer, kind),
+            (Kind::Ranged, Kind::Ranged) => {
+                (derived.add(Derivation::RangeOf { outer, inner }), Kind::Ranged)
+            }
+            (outer_kind, inner_kind) => {
+                let fill = inner_kind.fill().or(outer_kind.fill().filter(|_| keep_blanks));
+                (
+                    derived.add(Derivation::Composed { outer, inner, covered, keep_blanks }),
+                    Kind::Mapped(fill),
+                )
             }
         };
-        Layer { map: Arc::new(map), kind, basis, bands: layer.bands.clone() }
+        Layer { map, kind, bands: layer.bands.clone() }
     }
 }
 
-/// The passes that build some views: a cache key, since it has no row count in it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Fused {
-    passes: Vec<(Kind, Vec<Move>)>,
-}
-
-impl Fused {
-    /// Also gives a map and its basis for each pass, and the bytes of each source slot.
-    pub(super) fn emit<'a>(
-        views: impl Iterator<Item = &'a View>,
-    ) -> (Self, RowMaps, Bases, SmallVec<[Bytes; 4]>) {
-        let (mut fused, mut maps, mut sources) = (Self::default(), RowMaps::new(), SmallVec::new());
-        let (mut bases, mut passes, mut slots) =
-            (Bases::new(), HashMap::default(), HashMap::default());
+impl Emitted {
+    pub fn of<'a>(views: impl Iterator<Item = &'a View>) -> Self {
+        let (mut passes, mut maps, mut sources) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut pass_numbers, mut slots) = (HashMap::default(), HashMap::default());
         for (slot, view) in views.enumerate() {
-            for Layer { map, kind, basis, bands } in &view.layers {
-                let pass = *passes.entry((Arc::as_ptr(map), *kind)).or_insert_with(|| {
-                    maps.push(RowMap::clone(map));
-                    bases.push(*basis);
-                    fused.passes.push((*kind, Vec::with_capacity(bands.len())));
-                    fused.passes.len() - 1
+            for Layer { map, kind, bands } in &view.layers {
+                let pass = *pass_numbers.entry((*map, *kind)).or_insert_with(|| {
+                    maps.push(*map);
+                    passes.push((*kind, Vec::with_capacity(bands.len())));
+                    passes.len() - 1
                 });
                 for band in bands {
                     let src = band.source.as_ref().map(|source| Place {
-                        slot: *slots.entry(Arc::as_ptr(source)).or_insert_with(|| {
-                            sources.push(source.data.clone());
+                        slot: *slots.entry(source.value).or_insert_with(|| {
+                            sources.push(Arc::clone(source));
                             sources.len() - 1
                         }),
                         offset: band.src_offset,
                         row_stride: band.src_stride,
                     });
                     let dst = Place { slot, offset: band.dst_offset, row_stride: view.row_bytes };
-                    fused.passes[pass].1.push(Move::new(src, dst, band.width, []));
+                    passes[pass].1.push(Move::new(src, dst, band.width, []));
                 }
             }
         }
-        (fused, maps, bases, sources)
-    }
-
-    pub fn lower(&self) -> Pattern {
-        let pass = |(kind, moves): &(Kind, Vec<Move>)| match kind {
-            Kind::Identity | Kind::Ranged => Pass::ranged(moves.clone()),
-            Kind::Mapped(fill) => Pass::mapped(moves.clone(), fill.unwrap_or(Fill::ZERO)),
-        };
-        Pattern::new(self.passes.iter().map(pass).collect())
-    }
-
-    pub fn heap_bytes(&self) -> u64 {
-        self.passes.iter().map(|pass| (1 + pass.1.capacity()) * size_of::<Move>()).sum::<usize>()
-            as u64
+        Self { fused: Arc::new(Fused::new(passes)), maps, sources }
     }
 }

@@ -1,27 +1,23 @@
 //! `ModelInfer` and `ModelStreamInfer`.
 
-use std::{rc::Rc, sync::Arc};
+use std::rc::Rc;
 
 use bytes::Bytes;
 use futures_util::{TryStreamExt, stream};
 use prost::Message;
-use tokio::{
-    sync::{mpsc, oneshot},
-    time::Instant,
-};
+use tokio::sync::{mpsc, oneshot};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{models::Model, reply::Asked, request};
 use crate::{
     engine::{self, Response},
-    error::{Error, Result, ensure},
-    memory::Shelf,
+    error::{Result, ensure},
     server::{
-        layers::{Held, Intake},
-        local::{Local, Patience, Prompt},
+        pipeline::{Caller, Decoded, Held, Pipeline, WaitPolicy},
         record::Record,
         transport::{Answers, Pieces, Reply},
         wire::{
+            Failure,
             fields::malformed,
             frames,
             inference::{ModelInferRequest, ModelStreamInferResponse},
@@ -33,50 +29,43 @@ use crate::{
 /// Requests that one stream reads ahead. Failed ones hold no reservation, so this bounds them too.
 const MAX_QUEUED: usize = 32;
 
+type Submitted = oneshot::Receiver<Result<Response>>;
+
 /// A request that has been submitted or refused.
 struct Started {
     record: Record,
     asked: Asked,
-    outcome: Result<oneshot::Receiver<Result<Response>>>,
+    outcome: Result<Submitted>,
+}
+
+/// Takes an admitted message into the pipeline. Fills in `record` and `asked` as far as it gets.
+async fn submit(
+    caller: &mut Caller,
+    (message, mut held): (Bytes, Held),
+    record: &mut Record,
+    asked: &mut Asked,
+) -> Result<Submitted, Failure> {
+    caller.intake.scan(&message, &prescan::INFER_REQUEST, &mut held).await?;
+    let request =
+        ModelInferRequest::decode(message).map_err(|cause| Failure::Request(malformed(cause)))?;
+    *asked = Asked::of(&request)?;
+    let pipeline = Rc::clone(&caller.pipeline);
+    let (engine, catalog) = (&pipeline.engine, pipeline.engine.catalog.snapshot());
+    let model = Model::find(&catalog, &request.model_name, &request.model_version)?;
+    record.op = model.label();
+    asked.place_lods(engine, &request)?;
+    held.input_bytes = held.input_bytes.saturating_add(request::list_bytes(&model, &request));
+    caller.hold(&mut held, 0, 0).await?;
+    let draft = request::draft(engine, &catalog, &model, request)?;
+    let decoded = Decoded::Draft { draft, catalog: Some(catalog), skeleton: None };
+    let job = caller.prepare(decoded, held).await?.job()?;
+    let (sender, receiver) = oneshot::channel();
+    pipeline.submit(job.keeping(asked.bytes()), sender);
+    Ok(receiver)
 }
 
 impl Started {
-    fn refused(record: Record, error: Error) -> Self {
-        Self { record, asked: Asked::default(), outcome: Err(error) }
-    }
-
-    async fn new(
-        local: &Local,
-        mut record: Record,
-        message: Bytes,
-        mut held: Held,
-        shelf: Option<Arc<Shelf>>,
-        patience: &mut impl Patience,
-    ) -> Self {
-        let request = match ModelInferRequest::decode(message) {
-            Ok(request) => request,
-            Err(cause) => return Self::refused(record, malformed(cause)),
-        };
-        let (engine, mut asked) = match Asked::of(&request) {
-            Ok(asked) => (&local.engine, asked),
-            Err(error) => return Self::refused(record, error),
-        };
-        let submit = async {
-            let catalog = engine.catalog.snapshot();
-            let model = Model::find(&catalog, &request.model_name, &request.model_version)?;
-            record.op = model.label();
-            asked.place_lods(engine, &request)?;
-            held.input_bytes =
-                held.input_bytes.saturating_add(request::list_bytes(&model, &request));
-            patience.hold(&mut held, 0, 0).await?;
-            let draft = request::draft(engine, &catalog, &model, request)?;
-            let (request, _) = engine.resolve_in(|| catalog, draft)?;
-            let ready = local.prepare(request, &mut held, patience).await?.keeping(asked.bytes());
-            let (sender, receiver) = oneshot::channel();
-            local.submit(ready, held.reservation, shelf.as_ref(), sender);
-            Ok(receiver)
-        };
-        let outcome = submit.await;
+    fn new(record: Record, mut asked: Asked, outcome: Result<Submitted>) -> Self {
         if outcome.is_err() {
             asked.forget_outputs();
         }
@@ -84,12 +73,12 @@ impl Started {
     }
 
     /// On a stream, a failure is a message too.
-    async fn finish(self, local: &Local, streamed: bool) -> Result<Pieces> {
+    async fn finish(self, pipeline: &Pipeline, streamed: bool) -> Result<Pieces> {
         let Self { record, asked, outcome } = self;
         let answer = async {
             let response = outcome?.await.map_err(|_| engine::lost())??;
             let (outbox, length) = asked.answer(&response, streamed)?;
-            local.check_reply_size(length as u64).map(|()| outbox)
+            pipeline.check_reply_size(length as u64).map(|()| outbox)
         };
         let answer = answer.await;
         record.finish(answer.as_ref().err());
@@ -108,41 +97,27 @@ impl Started {
     }
 }
 
-pub async fn infer(
-    local: Rc<Local>,
-    mut intake: Intake,
-    deadline: Option<Instant>,
-) -> Result<Reply> {
-    let (record, shelf) = (Record::start(deadline), intake.shelf.take());
-    let scanned = async move {
-        let (message, mut held) = intake.only_message().await?;
-        intake.scan(&message, &prescan::INFER_REQUEST, &mut held, false).await??;
-        Ok((message, held))
+pub async fn infer(mut caller: Caller) -> Result<Reply> {
+    let (mut record, mut asked) = (Record::start(caller.deadline), Asked::default());
+    let outcome = async {
+        let admitted = caller.intake.only_message().await?;
+        submit(&mut caller, admitted, &mut record, &mut asked).await.map_err(Failure::into_error)
     };
-    let started = match scanned.await {
-        Ok((message, held)) => {
-            Started::new(&local, record, message, held, shelf, &mut Prompt(&local)).await
-        }
-        Err(error) => Started::refused(record, error),
-    };
-    Ok(started.finish(&local, false).await.map_or_else(Reply::failure, Reply::of))
+    let (outcome, Caller { pipeline, .. }) = (outcome.await, caller);
+    let answer = Started::new(record, asked, outcome).finish(&pipeline, false).await;
+    Ok(answer.map_or_else(Reply::failure, Reply::of))
 }
 
 /// Requests are read and submitted ahead, so that they batch, and are answered in order.
-pub fn stream_infer(
-    local: Rc<Local>,
-    intake: Intake,
-    deadline: Option<Instant>,
-    leaving: CancellationToken,
-) -> Reply {
-    let (queue, queued) = mpsc::channel(MAX_QUEUED);
-    let reader = Reader { local: Rc::clone(&local), intake, deadline, leaving, queue };
-    let reader = AbortOnDropHandle::new(tokio::task::spawn_local(reader.run()));
-    let answers = stream::unfold(Some((local, queued, reader)), async |state| {
-        let (local, mut queued, reader) = state?;
+pub fn stream_infer(mut caller: Caller, leaving: CancellationToken) -> Reply {
+    caller.intake.wait_policy = WaitPolicy::Wait;
+    let ((queue, queued), pipeline) = (mpsc::channel(MAX_QUEUED), Rc::clone(&caller.pipeline));
+    let reader = AbortOnDropHandle::new(tokio::task::spawn_local(read_all(caller, leaving, queue)));
+    let answers = stream::unfold(Some((pipeline, queued, reader)), async |state| {
+        let (pipeline, mut queued, reader) = state?;
         match queued.recv().await {
             Some(started) => {
-                Some((started.finish(&local, true).await, Some((local, queued, reader))))
+                Some((started.finish(&pipeline, true).await, Some((pipeline, queued, reader))))
             }
             None => Some((Err(reader.await.unwrap_or_else(|_| Err(engine::lost())).err()?), None)),
         }
@@ -150,57 +125,29 @@ pub fn stream_infer(
     Reply::new(Answers::new(Pieces::new(), Box::pin(answers.map_err(Into::into))))
 }
 
-struct Reader {
-    local: Rc<Local>,
-    intake: Intake,
-    deadline: Option<Instant>,
+/// An `Err` ends the stream, after the replies owed.
+async fn read_all(
+    mut caller: Caller,
     leaving: CancellationToken,
     queue: mpsc::Sender<Started>,
-}
-
-impl Reader {
-    /// An `Err` ends the stream, after the replies owed.
-    async fn run(mut self) -> Result<()> {
-        let (local, queue) = (Rc::clone(&self.local), self.queue.clone());
-        loop {
-            let messages = &mut self.intake.messages;
-            let Ok(place) = messages.pause_for(queue.reserve()).await? else { return Ok(()) };
-            let arrival = self.leaving.run_until_cancelled(messages.arrival()).await;
-            ensure!(arrival.transpose()?.is_some(), ShuttingDown, "the server is shutting down");
-            let Some(length) = messages.next_length(0).await? else { return Ok(()) };
-            let record = Record::start(self.deadline);
-            place.send(match self.receive(length).await {
-                Ok(Ok((message, held))) => {
-                    let shelf = self.intake.shelf.clone();
-                    Started::new(&local, record, message, held, shelf, &mut self).await
-                }
-                Ok(Err(refusal)) => Started::refused(record, refusal),
-                Err(error) => return Err(record.fail(error)),
-            });
-        }
-    }
-
-    /// The inner error refuses this message alone.
-    async fn receive(&mut self, length: usize) -> Result<Result<(Bytes, Held)>> {
-        match self.intake.admit(length, true).await? {
-            Ok((message, mut held)) => {
-                let message = message.keep();
-                let scanned =
-                    self.intake.scan(&message, &prescan::INFER_REQUEST, &mut held, true).await?;
-                Ok(scanned.map(|()| (message, held)))
+) -> Result<()> {
+    loop {
+        let messages = &mut caller.intake.messages;
+        let Ok(place) = messages.pause_for(queue.reserve()).await? else { return Ok(()) };
+        let arrival = leaving.run_until_cancelled(messages.arrival()).await;
+        ensure!(arrival.transpose()?.is_some(), ShuttingDown, "the server is shutting down");
+        let Some(length) = messages.next_length(0).await? else { return Ok(()) };
+        let (mut record, mut asked) = (Record::start(caller.deadline), Asked::default());
+        let outcome = match caller.intake.admit(length).await {
+            Ok(admitted) => submit(&mut caller, admitted, &mut record, &mut asked).await,
+            Err(refusal @ Failure::Request(_)) => {
+                caller.intake.messages.skip(length).await.map_err(Failure::Call).and(Err(refusal))
             }
-            Err(refusal) => self.intake.messages.skip(length).await.map(|()| Err(refusal)),
+            Err(failure) => Err(failure),
+        };
+        if let Err(Failure::Call(error)) = outcome {
+            return Err(record.fail(error));
         }
-    }
-}
-
-impl Patience for Reader {
-    async fn hold(&mut self, held: &mut Held, working_bytes: u64, inline_bytes: u64) -> Result<()> {
-        let bytes = self.local.check_possible(held, working_bytes, inline_bytes)?;
-        self.intake.hold(&mut held.reservation, bytes, true).await
-    }
-
-    async fn wait_for<T>(&mut self, event: impl Future<Output = T>) -> Result<T> {
-        self.intake.messages.pause_for(event).await
+        place.send(Started::new(record, asked, outcome.map_err(Failure::into_error)));
     }
 }

@@ -2,16 +2,19 @@
 
 use std::sync::Arc;
 
-use super::VERSION;
 use crate::{
     catalog::{Port, Runnable, Snapshot},
     error::{Reason, Result, ensure, error, quoted},
     metrics::OpLabel,
+    op::{Role, Signature},
     tensor::{Dtype, companions},
 };
 
+/// Every model has this one version.
+pub const VERSION: &str = "1";
+
 pub enum Model {
-    Op(OpLabel),
+    Op(&'static Signature),
     Recipe(Arc<Runnable>),
 }
 
@@ -23,7 +26,7 @@ impl Model {
             NotFound,
             "every model has version {VERSION} only"
         );
-        if let Some(op) = OpLabel::OPS.into_iter().find(|op| op.name() == name) {
+        if let Some(op) = Signature::named(name) {
             return Ok(Self::Op(op));
         }
         match catalog.recipe(name) {
@@ -38,13 +41,13 @@ impl Model {
     }
 
     pub fn names(catalog: &Snapshot) -> Vec<String> {
-        let ops = OpLabel::OPS.map(|op| op.name().to_owned());
+        let ops = Signature::ALL.map(|op| op.name().to_owned());
         let recipes = catalog.recipe_names().filter(|name| !ops.contains(name));
         ops.iter().chain(recipes).cloned().collect()
     }
 
     pub fn label(&self) -> OpLabel {
-        if let Self::Op(op) = self { *op } else { OpLabel::Recipe }
+        if let Self::Op(op) = self { op.label } else { OpLabel::RECIPE }
     }
 
     pub fn is_ready(catalog: &Snapshot, name: &str, version: &str) -> bool {
@@ -57,7 +60,7 @@ impl Model {
     /// Its inputs and its outputs, each LoD as tensors of its own.
     pub fn ports(&self, catalog: &Snapshot) -> [Vec<Port>; 2] {
         let ports = match self {
-            Self::Op(op) => typical_ports(*op),
+            Self::Op(op) => typical_ports(op),
             Self::Recipe(runnable) => catalog.ports(runnable),
         };
         ports.map(|ports| ports.into_iter().flat_map(with_companions).collect())
@@ -76,28 +79,22 @@ fn with_companions(port: Port) -> Vec<Port> {
 }
 
 /// An op takes any dtype and rank, which metadata cannot say. So it describes one use: FP32 matrices.
-fn typical_ports(op: OpLabel) -> [Vec<Port>; 2] {
-    let float = |rank: usize, lod_levels: usize| (Dtype::Float32, rank, lod_levels);
-    let (matrix, ragged, integers) = (float(2, 0), float(2, 1), (Dtype::Int64, 1, 0));
-    let (inputs, outputs) = match op {
-        OpLabel::Concat => (vec![matrix; 2], vec![matrix]),
-        OpLabel::Stack => (vec![matrix; 2], vec![float(3, 0)]),
-        OpLabel::Split | OpLabel::ConcatGrad => (vec![matrix], vec![matrix; 2]),
-        OpLabel::RepeatRows => (vec![matrix, integers], vec![ragged]),
-        OpLabel::SequenceToBatch => (vec![ragged], vec![matrix, integers, integers, integers]),
-        OpLabel::BatchToSequence => (vec![matrix], vec![ragged]),
-        OpLabel::SequenceConcat => (vec![ragged; 2], vec![ragged]),
-        OpLabel::SequencePad => (vec![ragged], vec![float(3, 0), integers]),
-        OpLabel::SequenceUnpad => (vec![float(3, 0), integers], vec![ragged]),
-        _ => (vec![matrix, integers], vec![matrix]),
-    };
-    [('x', inputs), ('y', outputs)].map(|(letter, ports)| {
-        let port = |(at, (dtype, rank, lod_levels))| Port {
-            name: format!("{letter}{at}"),
-            dtype: Some(dtype),
-            dims: vec![-1; rank],
-            lod_levels,
+fn typical_ports(op: &Signature) -> [Vec<Port>; 2] {
+    [('x', op.inputs), ('y', op.outputs)].map(|(letter, roles)| {
+        let port = |(at, role): (usize, &Role)| {
+            let (dtype, rank, lod_levels) = match role {
+                Role::Rows => (Dtype::Float32, 2, 0),
+                Role::Sequences => (Dtype::Float32, 2, 1),
+                Role::Stacked => (Dtype::Float32, 3, 0),
+                Role::Ids | Role::Index | Role::Counts => (Dtype::Int64, 1, 0),
+            };
+            Port {
+                name: format!("{letter}{at}"),
+                dtype: Some(dtype),
+                dims: vec![-1; rank],
+                lod_levels,
+            }
         };
-        ports.into_iter().enumerate().map(port).collect()
+        roles.iter().enumerate().map(port).collect()
     })
 }

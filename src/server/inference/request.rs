@@ -10,8 +10,7 @@ use crate::{
     engine::{DeviceKind, Draft, Engine, Wanted},
     error::{Error, Result, ensure, error, quoted},
     limits::MAX_OUTPUTS,
-    metrics::OpLabel,
-    op::{Op, Param},
+    op::{Op, Param, Signature},
     server::wire::inference::{
         InferParameter, ModelInferRequest, infer_parameter::ParameterChoice,
         model_infer_request::InferInputTensor,
@@ -64,7 +63,7 @@ pub fn draft(
     }
     let mut lods = companions::take_lods(&mut inputs)?;
     let work = match model {
-        Model::Op(label) => {
+        Model::Op(signature) => {
             for list in inputs.extract_if(.., |input| is_list(input)) {
                 params.push((
                     list.name.clone(),
@@ -79,7 +78,7 @@ pub fn draft(
                 BadRequest,
                 "an op's inputs must be named x0, x1 and so on, each once"
             );
-            Wanted::Op(op(*label, params, &mut lods)?)
+            Wanted::Op(op(signature, params, &mut lods)?)
         }
         Model::Recipe(_) => match params.first() {
             Some((name, _)) => {
@@ -268,26 +267,15 @@ fn list_param(input: &Input, dtype: Option<Dtype>) -> Result<Param> {
     }
 }
 
-/// Takes the LoDs that belong to the op's parameters: `lod`, and `like0`, `like1` and so on.
+/// Takes the LoDs that belong to the op's parameters, such as `lod` and `like0`.
 fn op(
-    label: OpLabel,
-    mut params: Vec<(String, Param)>,
+    signature: &Signature,
+    params: Vec<(String, Param)>,
     lods: &mut BTreeMap<String, Lod>,
 ) -> Result<Op> {
-    let given = (label == OpLabel::BatchToSequence).then(|| lods.remove("lod")).flatten();
-    params.extend(given.iter().map(|_| ("offsets".to_owned(), Param::List(Vec::new()))));
-    let mut op = Op::from_params(label.name(), params).map_err(|error| error.1)?;
-    match (&mut op, given) {
-        (Op::BatchToSequence { lod, .. }, Some(given)) => *lod = given,
-        (Op::ConcatGrad { like, .. }, _) => {
-            for (at, like) in like.iter_mut().enumerate() {
-                like.lod = lods.remove(&format!("like{at}")).unwrap_or(Lod::NONE);
-            }
-        }
-        _ => {}
-    }
+    let op = signature.build(params, lods).map_err(|error| error.1)?;
     let reorders =
-        matches!(op, Op::Concat { output_layout: Some(layout), .. } if layout != Layout::RowMajor);
+        matches!(&op, Op::Concat(op) if op.output_layout.is_some_and(|it| it != Layout::RowMajor));
     ensure!(!reorders, Unsupported, "this protocol carries row-major tensors only");
     Ok(op)
 }

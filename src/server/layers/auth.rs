@@ -49,7 +49,7 @@ pub struct Auth {
 impl Auth {
     fn check(&self, call: &Call) -> Result<()> {
         ensure!(
-            call.link.certified || !self.needs_certificate,
+            call.connection.certified || !self.needs_certificate,
             Unauthenticated,
             "this server needs a client certificate"
         );

@@ -23,7 +23,11 @@ impl Gate {
 
     fn check(&self, call: &Call) -> Result<()> {
         ensure!(!self.closed.load(Ordering::Acquire), ShuttingDown, "the server is shutting down");
-        ensure!(!call.link.guest, Overloaded, "the server is at --max-connections; retry");
+        ensure!(
+            !call.connection.is_overflow,
+            Overloaded,
+            "the server is at --max-connections; retry"
+        );
         Ok(())
     }
 }

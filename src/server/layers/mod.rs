@@ -1,6 +1,5 @@
 //! The tower layers that every call passes through, one concern each. Any may refuse the call.
 
-mod admission;
 mod auth;
 mod deadline;
 mod gate;
@@ -15,7 +14,6 @@ use std::{
     task::{Context, Poll},
 };
 
-pub use admission::{Admission, Held, Intake};
 pub use auth::{Auth, Tokens};
 use futures_util::future::LocalBoxFuture;
 pub use gate::Gate;
@@ -40,14 +38,13 @@ pub struct Layers {
     pub gate: Gate,
     pub auth: Arc<Auth>,
     pub slots: Slots,
-    pub admission: Admission,
 }
 
 impl Layers {
     /// Outermost first.
     pub fn around(
         self,
-        router: impl Service<Call<Intake>, Response = Reply, Error = Error, Future = Answer> + Clone,
+        router: impl Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone,
     ) -> impl Service<Request<Incoming>, Response = Reply, Error = Infallible, Future: 'static> + Clone
     {
         ServiceBuilder::new()
@@ -58,7 +55,6 @@ impl Layers {
             .layer(Wrap(self.gate))
             .layer(Wrap(self.slots))
             .layer(Wrap(Deadline))
-            .map_request(move |call| self.admission.meter(call))
             .service(router)
     }
 }

@@ -33,7 +33,7 @@ impl<S: Service<Call, Future = Answer>> Service<Call> for Observe<S> {
         let method = call.method;
         // The W3C header, by which a caller's own trace can be found.
         let trace = || call.head.headers.get("traceparent")?.to_str().ok().map(quoted);
-        let span = debug_span!("call", ?method, peer = call.link.peer, traceparent = trace());
+        let span = debug_span!("call", ?method, peer = call.connection.peer, traceparent = trace());
         let answer = span.in_scope(|| self.0.call(call));
         let observed = AssertUnwindSafe(answer).catch_unwind().map(move |answer| {
             let answer = answer

@@ -44,7 +44,7 @@ impl Slots {
             take(slots).map_err(|_| error!(Overloaded, "the server is at {bound}; retry"))?
         ];
         if call.method.is_open_ended() {
-            taken.push(take(&call.link.stream_slots).map_err(|_| {
+            taken.push(take(&call.connection.stream_slots).map_err(|_| {
                 error!(Overloaded, "this connection has {MAX_STREAM_CALLS} streams open; retry")
             })?);
         }

@@ -1,19 +1,12 @@
-//! `tensorsplice.v1.TensorService`.
+//! The front end of `tensorsplice.v1.TensorService`'s calls that carry tensors.
 //!
 //! It frames its own messages. A generated server would allocate for a message before the budget
 //! saw its length, and would copy every result once more.
 
-mod describe;
-mod regions;
-mod repeats;
-mod skim;
+mod envelope;
+mod run;
 mod stream;
 mod stream_reply;
-mod unary;
-mod upload;
 
-pub use describe::describe;
-pub use regions::{register_region, unregister_region};
-pub use repeats::Repeats;
+pub use run::run;
 pub use stream::stream;
-pub use unary::run;

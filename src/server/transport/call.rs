@@ -23,7 +23,7 @@ use tokio::{
 };
 use tonic::Status;
 
-use super::{Answers, Link, Pace, link::Queued};
+use super::{Answers, ConnectionState, StallTimer, state::Queued};
 use crate::{
     error::{Error, error},
     metrics::{self, Side},
@@ -80,12 +80,12 @@ pub fn deadline_passed() -> Error {
 }
 
 /// Counts a call as open on its connection.
-pub(super) struct Open(Rc<Link>);
+pub(super) struct Open(Rc<ConnectionState>);
 
 impl Open {
-    pub fn new(link: &Rc<Link>) -> Self {
-        link.traffic.open_calls.update(|calls| calls + 1);
-        Self(Rc::clone(link))
+    pub fn new(connection: &Rc<ConnectionState>) -> Self {
+        connection.traffic.open_calls.update(|calls| calls + 1);
+        Self(Rc::clone(connection))
     }
 }
 
@@ -113,11 +113,15 @@ pub(super) async fn answer(
 async fn send(
     Reply { head, body, deadline, slots: _slots }: Reply,
     respond: &mut SendResponse<Queued>,
-    link: &Rc<Link>,
+    connection: &Rc<ConnectionState>,
 ) -> Result<(), h2::Error> {
     let stream = respond.send_response(head, body.is_none())?;
     let Some(body) = body else { return Ok(()) };
-    let mut pump = Pump { stream, link, pace: Pace::new(link.settings.stall_timeout) };
+    let mut pump = Pump {
+        stream,
+        connection,
+        stall_timer: StallTimer::new(connection.settings.stall_timeout),
+    };
     let end = match deadline {
         None => pump.run(body, None).await?,
         Some(at) => timeout_at(at, pump.run(body, deadline))
@@ -129,8 +133,8 @@ async fn send(
 
 struct Pump<'a> {
     stream: SendStream<Queued>,
-    link: &'a Rc<Link>,
-    pace: Pace,
+    connection: &'a Rc<ConnectionState>,
+    stall_timer: StallTimer,
 }
 
 impl Pump<'_> {
@@ -145,7 +149,7 @@ impl Pump<'_> {
                 let frame = body.as_mut().poll_frame(cx);
                 // With nothing to send, it is the server that keeps the peer waiting.
                 if frame.is_pending() {
-                    self.pace.stop();
+                    self.stall_timer.stop();
                 }
                 frame
             });
@@ -179,14 +183,14 @@ impl Pump<'_> {
         while !data.is_empty() {
             let room = self.stream.capacity().min(data.len());
             if room > 0 {
-                self.pace.moved(room as u64);
+                self.stall_timer.moved(room as u64);
                 self.stream
-                    .send_data(Queued::new(data.split_to(room), &self.link.traffic), false)?;
+                    .send_data(Queued::new(data.split_to(room), &self.connection.traffic), false)?;
             } else if let Poll::Ready(change) = self.stream.poll_capacity(cx) {
                 change.ok_or(Reason::CANCEL)??;
             } else {
                 let owed_bytes = data.len() as u64 + rest.size_hint().lower();
-                let timeout = ready!(self.pace.poll_stalled(cx, owed_bytes));
+                let timeout = ready!(self.stall_timer.poll_stalled(cx, owed_bytes));
                 metrics::record_stall(Side::Reader);
                 return Poll::Ready(Ok(Err(error!(
                     Stalled,

@@ -21,10 +21,6 @@ impl Framing {
         Self { head: [0; HEAD_BYTES], head_filled: 0, payload_left: PREFACE_BYTES }
     }
 
-    pub fn payload_left(&self) -> usize {
-        self.payload_left
-    }
-
     /// Passes the first of these bytes that are of one kind, and says how many they were.
     pub fn pass(&mut self, bytes: &[u8]) -> (usize, Stretch) {
         if self.payload_left > 0 {

@@ -9,7 +9,7 @@ use std::{
 use bytes::Bytes;
 use h2::RecvStream;
 
-use super::Link;
+use super::ConnectionState;
 use crate::error::{Error, Result, error};
 
 /// Where a call's request bytes come from.
@@ -32,7 +32,7 @@ impl<I: Iterator<Item = Bytes>> Source for I {
 
 pub struct Incoming {
     stream: RecvStream,
-    link: Rc<Link>,
+    connection: Rc<ConnectionState>,
     /// The size of the piece that the reader has. Its window reopens when the next is asked for.
     handed_bytes: usize,
     /// Copied together, since each small frame would keep a much larger buffer alive.
@@ -46,17 +46,17 @@ fn gone(_: h2::Error) -> Error {
 }
 
 impl Incoming {
-    pub(super) fn new(stream: RecvStream, link: Rc<Link>) -> Self {
-        Self { stream, link, handed_bytes: 0, backlog: Vec::new(), aside_bytes: 0 }
+    pub(super) fn new(stream: RecvStream, connection: Rc<ConnectionState>) -> Self {
+        Self { stream, connection, handed_bytes: 0, backlog: Vec::new(), aside_bytes: 0 }
     }
 
-    pub fn link(&self) -> &Rc<Link> {
-        &self.link
+    pub fn connection(&self) -> &Rc<ConnectionState> {
+        &self.connection
     }
 
     /// Restates what is set aside. False if the allowance has no room for it.
     fn count_aside(&mut self, bytes: usize) -> bool {
-        let Link { settings, traffic, .. } = &*self.link;
+        let ConnectionState { settings, traffic, .. } = &*self.connection;
         match bytes.checked_sub(self.aside_bytes) {
             Some(0) => return true,
             Some(more) if settings.allowance.take(more) => {}
@@ -82,7 +82,7 @@ impl Source for Incoming {
             false => Some(mem::take(&mut self.backlog).into()),
         };
         self.handed_bytes = data.as_ref().map_or(0, Bytes::len);
-        self.link.traffic.read_bytes.update(|read| read.saturating_add(self.handed_bytes));
+        self.connection.traffic.read_bytes.update(|read| read.saturating_add(self.handed_bytes));
         Poll::Ready(data.map(Ok))
     }
 

@@ -1,5 +1,6 @@
 //! Sockets, TLS and HTTP/2, below any service.
 
+mod allowance;
 mod answers;
 mod authority;
 mod call;
@@ -7,22 +8,17 @@ mod coalesce;
 mod connection;
 mod framing;
 mod incoming;
-mod lending;
-mod link;
 mod listener;
-mod low_water;
-mod pace;
-mod pipe;
-mod receipts;
+mod stall;
+mod state;
 pub mod tls;
 mod windows;
 
+pub use allowance::Allowance;
 pub use answers::{Answers, Pieces};
 pub use call::{Reply, deadline_passed, trailers};
-pub use coalesce::Coalesced;
-pub use connection::{Accepted, Io, Settings, serve_connection};
+pub use connection::{Accepted, serve_connection};
 pub use incoming::{Incoming, Source};
-pub use link::{Link, MAX_STREAM_CALLS};
 pub use listener::{Address, Listener};
-pub use pace::Pace;
-pub use windows::Allowance;
+pub use stall::StallTimer;
+pub use state::{ConnectionState, MAX_STREAM_CALLS, Settings};

@@ -7,14 +7,14 @@
 //! - Past half of the allowance, connections with waiting calls are narrowed again. Past all of it,
 //!   a call may not wait.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::link::{Queued, Traffic};
+use super::{
+    Allowance,
+    state::{Queued, Traffic},
+};
 
 /// HTTP/2's default, which a peer may use before it has read the server's settings.
 pub const NARROW_BYTES: u32 = 65_535;
@@ -28,37 +28,6 @@ pub const MAX_FRAME_BYTES: u32 = WIDE_BYTES / 2;
 const BUSY_BYTES: usize = 16 << 10;
 /// And this much, worth the widest window.
 const HEAVY_BYTES: usize = 8 << 20;
-const MIN_ALLOWANCE_BYTES: u64 = 64 << 20;
-
-/// The memory that all connections may use for request bytes outside the budget.
-pub struct Allowance {
-    limit: usize,
-    used: AtomicUsize,
-}
-
-impl Allowance {
-    pub fn beside(budget_bytes: u64) -> Arc<Self> {
-        let limit = (budget_bytes / 4).max(MIN_ALLOWANCE_BYTES) as usize;
-        Arc::new(Self { limit, used: AtomicUsize::new(0) })
-    }
-
-    pub fn used(&self) -> usize {
-        self.used.load(Relaxed)
-    }
-
-    pub(super) fn take(&self, bytes: usize) -> bool {
-        self.take_within(bytes, self.limit)
-    }
-
-    pub(super) fn give_back(&self, bytes: usize) {
-        self.used.fetch_sub(bytes, Relaxed);
-    }
-
-    fn take_within(&self, bytes: usize, limit: usize) -> bool {
-        let grow = |used: usize| Some(used + bytes).filter(|&total| total <= limit);
-        self.used.fetch_update(Relaxed, Relaxed, grow).is_ok()
-    }
-}
 
 /// One connection's windows.
 pub(super) struct Windows {
@@ -78,11 +47,6 @@ impl Windows {
             stream_bytes: NARROW_BYTES,
             connection_bytes: NARROW_BYTES,
         }
-    }
-
-    /// About the most that a peer can have on its way, with the frames that no window counts.
-    pub fn most_in_flight(&self) -> usize {
-        (self.connection_bytes + NARROW_BYTES) as usize
     }
 
     pub fn is_wide(&self) -> bool {

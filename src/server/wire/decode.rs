@@ -7,34 +7,34 @@ use crate::{
     engine::{DeviceKind, Draft, Wanted},
     error::{Error, Result, ensure, error},
     metrics::OpLabel,
-    op::{Like, Missing, NamedStep, Op, PadValue, Pieces, Truncate},
+    op::{self, Like, Missing, NamedStep, Op, PadValue, Pieces, Truncate},
     tensor::{Dtype, Input, Layout, Level, Lod, NamedRange, Payload, Shape},
 };
 
 pub fn label(request: &proto::RunRequest) -> OpLabel {
     match &request.work {
         Some(Work::Op(proto::Op { kind: Some(kind) })) => match kind {
-            Kind::Concat(_) => OpLabel::Concat,
-            Kind::Split(_) => OpLabel::Split,
-            Kind::ConcatGrad(_) => OpLabel::ConcatGrad,
-            Kind::Stack(_) => OpLabel::Stack,
-            Kind::GatherRows(_) => OpLabel::GatherRows,
-            Kind::ScatterRows(_) => OpLabel::ScatterRows,
-            Kind::RepeatRows(_) => OpLabel::RepeatRows,
-            Kind::SequenceToBatch(_) => OpLabel::SequenceToBatch,
-            Kind::BatchToSequence(_) => OpLabel::BatchToSequence,
-            Kind::SequenceConcat(_) => OpLabel::SequenceConcat,
-            Kind::SequencePad(_) => OpLabel::SequencePad,
-            Kind::SequenceUnpad(_) => OpLabel::SequenceUnpad,
+            Kind::Concat(_) => op::Concat::SIGNATURE.label,
+            Kind::Split(_) => op::Split::SIGNATURE.label,
+            Kind::ConcatGrad(_) => op::ConcatGrad::SIGNATURE.label,
+            Kind::Stack(_) => op::Stack::SIGNATURE.label,
+            Kind::GatherRows(_) => op::GatherRows::SIGNATURE.label,
+            Kind::ScatterRows(_) => op::ScatterRows::SIGNATURE.label,
+            Kind::RepeatRows(_) => op::RepeatRows::SIGNATURE.label,
+            Kind::SequenceToBatch(_) => op::SequenceToBatch::SIGNATURE.label,
+            Kind::BatchToSequence(_) => op::BatchToSequence::SIGNATURE.label,
+            Kind::SequenceConcat(_) => op::SequenceConcat::SIGNATURE.label,
+            Kind::SequencePad(_) => op::SequencePad::SIGNATURE.label,
+            Kind::SequenceUnpad(_) => op::SequenceUnpad::SIGNATURE.label,
         },
-        Some(Work::Program(_)) => OpLabel::Program,
-        Some(Work::Recipe(_)) => OpLabel::Recipe,
-        _ => OpLabel::Unknown,
+        Some(Work::Program(_)) => OpLabel::PROGRAM,
+        Some(Work::Recipe(_)) => OpLabel::RECIPE,
+        Some(Work::Op(proto::Op { kind: None })) | None => OpLabel::UNKNOWN,
     }
 }
 
 pub fn request(message: proto::RunRequest) -> Result<Draft> {
-    let name = label(&message).name();
+    let name = label(&message).name;
     let work = match message.work {
         Some(Work::Op(proto::Op { kind: Some(kind) })) => op(kind).map(Wanted::Op),
         Some(Work::Program(proto::Program { steps, outputs })) => {
@@ -90,9 +90,10 @@ fn known<E: TryFrom<i32>>(number: i32, field: &str) -> Result<E> {
 
 fn op(kind: Kind) -> Result<Op> {
     Ok(match kind {
-        Kind::Concat(op) => {
-            Op::Concat { axis: op.axis, output_layout: layout(op.output_layout, "output_layout")? }
-        }
+        Kind::Concat(op) => Op::Concat(op::Concat {
+            axis: op.axis,
+            output_layout: layout(op.output_layout, "output_layout")?,
+        }),
         Kind::Split(op) => {
             ensure!(
                 op.parts == 0 || op.sections.is_empty(),
@@ -104,47 +105,45 @@ fn op(kind: Kind) -> Result<Op> {
             } else {
                 Pieces::Sections(op.sections)
             };
-            Op::Split { axis: op.axis, pieces, skip: op.skip }
+            Op::Split(op::Split { axis: op.axis, pieces, skip: op.skip })
         }
         Kind::ConcatGrad(op) => {
             let each = |(at, piece)| {
                 like(piece).map_err(|cause: Error| cause.within(format_args!("like {at}")))
             };
-            Op::ConcatGrad {
+            Op::ConcatGrad(op::ConcatGrad {
                 axis: op.axis,
                 like: op.like.into_iter().enumerate().map(each).collect::<Result<_>>()?,
                 skip: op.skip,
-            }
+            })
         }
-        Kind::Stack(op) => Op::Stack { axis: op.axis },
-        Kind::GatherRows(op) => Op::GatherRows {
+        Kind::Stack(op) => Op::Stack(op::Stack { axis: op.axis }),
+        Kind::GatherRows(op) => Op::GatherRows(op::GatherRows {
             missing: match known(op.missing, "missing")? {
                 proto::Missing::Unspecified => Missing::Refuse,
                 proto::Missing::Zero => Missing::Zero,
             },
-        },
-        Kind::ScatterRows(op) => Op::ScatterRows { rows: op.rows },
-        Kind::RepeatRows(_) => Op::RepeatRows,
-        Kind::SequenceToBatch(op) => Op::SequenceToBatch { reverse: op.reverse },
-        Kind::BatchToSequence(op) => Op::BatchToSequence {
+        }),
+        Kind::ScatterRows(op) => Op::ScatterRows(op::ScatterRows { rows: op.rows }),
+        Kind::RepeatRows(_) => Op::RepeatRows(op::RepeatRows),
+        Kind::SequenceToBatch(op) => {
+            Op::SequenceToBatch(op::SequenceToBatch { reverse: op.reverse })
+        }
+        Kind::BatchToSequence(op) => Op::BatchToSequence(op::BatchToSequence {
             reverse: op.reverse,
             lod: lod(op.lod).map_err(|cause| cause.within("the lod parameter"))?,
-        },
-        Kind::SequenceConcat(_) => Op::SequenceConcat,
-        Kind::SequencePad(op) => Op::SequencePad {
+        }),
+        Kind::SequenceConcat(_) => Op::SequenceConcat(op::SequenceConcat),
+        Kind::SequencePad(op) => Op::SequencePad(op::SequencePad {
             length: op.length,
-            // A slice would keep its whole message alive in a template. A longer one is refused.
-            pad_value: PadValue::Bytes(match op.pad_value.len() {
-                ..=16 => Bytes::copy_from_slice(&op.pad_value),
-                _ => op.pad_value,
-            }),
+            pad_value: PadValue::Bytes(op.pad_value),
             truncate: match known(op.truncate, "truncate")? {
                 proto::Truncate::Unspecified => Truncate::Refuse,
                 proto::Truncate::KeepFirst => Truncate::KeepFirst,
                 proto::Truncate::KeepLast => Truncate::KeepLast,
             },
-        },
-        Kind::SequenceUnpad(_) => Op::SequenceUnpad,
+        }),
+        Kind::SequenceUnpad(_) => Op::SequenceUnpad(op::SequenceUnpad),
     })
 }
 

@@ -6,7 +6,10 @@
 use std::{collections::VecDeque, mem};
 
 use bytes::Bytes;
-use prost::Message;
+use prost::{
+    Message,
+    encoding::{encode_varint, encoded_len_varint},
+};
 use smallvec::SmallVec;
 
 use super::{
@@ -74,7 +77,7 @@ trait Fields {
 
 impl Sink for usize {
     fn varint(&mut self, value: u64) {
-        *self += (value | 1).ilog2() as Self / 7 + 1;
+        *self += encoded_len_varint(value);
     }
 
     fn data(&mut self, data: &Bytes) {
@@ -318,12 +321,8 @@ impl AsRef<[u8]> for Kept {
 
 impl Sink for Vec<u8> {
     #[inline(always)]
-    fn varint(&mut self, mut value: u64) {
-        while value >= 0x80 {
-            self.push(value as u8 | 0x80);
-            value >>= 7;
-        }
-        self.push(value as u8);
+    fn varint(&mut self, value: u64) {
+        encode_varint(value, self);
     }
 
     fn data(&mut self, data: &Bytes) {
@@ -344,10 +343,8 @@ impl Sink for Outbox {
         self.staged.memory.push(self.writing.clone());
         self.ready.push_back(self.staged.take());
         // An encoded LoD is no slice of the response's memory, and must keep its reservation too.
-        let is_slice = self.writing.as_ptr_range().contains(&data.as_ptr());
-        let kept =
-            || Bytes::from_owner(Kept { bytes: data.clone(), _memory: self.writing.clone() });
-        self.ready.push_back(if is_slice { data.clone() } else { kept() });
+        let kept = Kept { bytes: data.clone(), _memory: self.writing.clone() };
+        self.ready.push_back(Bytes::from_owner(kept));
     }
 }
 

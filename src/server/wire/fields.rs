@@ -9,7 +9,8 @@ pub const FIXED_32: u64 = 5;
 pub const MAX_VARINT_BYTES: usize = 10;
 
 pub enum Value<'a> {
-    Scalar,
+    Varint(u64),
+    Fixed,
     Delimited(&'a [u8]),
 }
 
@@ -20,15 +21,7 @@ pub fn malformed(cause: impl std::fmt::Display) -> Error {
 /// Takes a varint off the front.
 #[inline]
 pub fn varint(bytes: &mut &[u8]) -> Option<u64> {
-    let mut value = 0;
-    for (at, &byte) in bytes.iter().take(MAX_VARINT_BYTES).enumerate() {
-        value |= u64::from(byte & 0x7f) << (7 * at);
-        if byte < 0x80 {
-            *bytes = &bytes[at + 1..];
-            return Some(value);
-        }
-    }
-    None
+    prost::encoding::decode_varint(bytes).ok()
 }
 
 /// Takes a field off the front, as its number and value.
@@ -37,13 +30,13 @@ pub fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, Value<'a>)> {
     let mut next = || {
         let key = varint(bytes)?;
         let value = match key & 7 {
-            VARINT => varint(bytes).map(|_| Value::Scalar)?,
+            VARINT => Value::Varint(varint(bytes)?),
             DELIMITED => {
                 let length = usize::try_from(varint(bytes)?).ok()?;
                 Value::Delimited(bytes.split_off(..length)?)
             }
-            FIXED_64 => bytes.split_off(..8).map(|_| Value::Scalar)?,
-            FIXED_32 => bytes.split_off(..4).map(|_| Value::Scalar)?,
+            FIXED_64 => bytes.split_off(..8).map(|_| Value::Fixed)?,
+            FIXED_32 => bytes.split_off(..4).map(|_| Value::Fixed)?,
             _ => return None,
         };
         Some((key >> 3, value))

@@ -3,8 +3,7 @@
 
 use std::{
     future::poll_fn,
-    iter, mem,
-    ops::Deref,
+    mem,
     sync::Arc,
     task::{Poll, ready},
     time::Duration,
@@ -17,7 +16,7 @@ use crate::{
     error::{Error, Result, ensure, error},
     memory::Pool,
     metrics::{self, Side},
-    server::transport::{Pace, Source},
+    server::transport::{Source, StallTimer},
 };
 
 pub const PREFIX_BYTES: usize = 5;
@@ -34,38 +33,9 @@ pub struct Messages<S> {
     /// What is left of a frame that [`Messages::peek`] borrowed from.
     spare: Bytes,
     max_message_bytes: usize,
-    pace: Pace,
+    stall_timer: StallTimer,
     /// What the caller owes in messages to come.
     owed_bytes: u64,
-}
-
-/// A message, which may still lie in a much larger frame.
-pub struct Received {
-    bytes: Bytes,
-    is_borrowed: bool,
-}
-
-impl Received {
-    /// A brief use is over before this thread next sleeps, and so needs no copy of its own.
-    pub fn share(&mut self, is_brief: bool) -> &Bytes {
-        if !is_brief && mem::take(&mut self.is_borrowed) {
-            self.bytes = Bytes::copy_from_slice(&self.bytes);
-        }
-        &self.bytes
-    }
-
-    pub fn keep(mut self) -> Bytes {
-        self.share(false);
-        self.bytes
-    }
-}
-
-impl Deref for Received {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.bytes
-    }
 }
 
 /// A message behind its prefix.
@@ -77,23 +47,17 @@ fn cut_short() -> Error {
     error!(BadRequest, "the request ended in the middle of a message")
 }
 
-impl Messages<iter::Once<Bytes>> {
-    /// For walking through bytes that have already been read.
-    pub fn at_hand(bytes: Bytes) -> Self {
-        Self::new(iter::once(bytes), 0, Duration::ZERO)
-    }
-}
-
 impl<S: Source> Messages<S> {
     pub fn new(source: S, max_message_bytes: usize, stall_timeout: Duration) -> Self {
-        let (current, spare, pace) = (Bytes::new(), Bytes::new(), Pace::new(stall_timeout));
-        Self { source, current, spare, max_message_bytes, pace, owed_bytes: 0 }
+        let (current, spare, stall_timer) =
+            (Bytes::new(), Bytes::new(), StallTimer::new(stall_timeout));
+        Self { source, current, spare, max_message_bytes, stall_timer, owed_bytes: 0 }
     }
 
     /// Reads nothing until `event`, which holds the caller back. Fails if the caller goes, or if
     /// there is no room for what it has already sent.
     pub async fn pause_for<T>(&mut self, event: impl Future<Output = T>) -> Result<T> {
-        self.pace.stop();
+        self.stall_timer.stop();
         tokio::select! {
             biased;
             value = event => Ok(value),
@@ -108,7 +72,7 @@ impl<S: Source> Messages<S> {
     /// Waits until the next message starts or the body ends. It can be dropped with nothing lost.
     pub async fn arrival(&mut self) -> Result<()> {
         self.owed_bytes = 0;
-        self.pace.stop();
+        self.stall_timer.stop();
         self.refill(0).await.map(drop)
     }
 
@@ -117,7 +81,7 @@ impl<S: Source> Messages<S> {
     pub async fn next_length(&mut self, owed_bytes: u64) -> Result<Option<usize>> {
         self.owed_bytes = owed_bytes;
         if owed_bytes == 0 {
-            self.pace.stop();
+            self.stall_timer.stop();
         }
         if !self.refill(0).await? {
             return Ok(None);
@@ -160,17 +124,21 @@ impl<S: Source> Messages<S> {
     }
 
     /// The next bytes in one piece.
-    pub async fn read(&mut self, length: usize, pool: &Arc<Pool>) -> Result<Received> {
+    pub async fn read(&mut self, length: usize, pool: &Arc<Pool>) -> Result<Bytes> {
         if length > 0 && self.current.is_empty() {
             self.refill(length).await?;
         }
         if length <= self.current.len() {
             let bytes = self.current.split_to(length);
-            return Ok(Received { bytes, is_borrowed: length < MIN_SHARED_BYTES });
+            return Ok(if length < MIN_SHARED_BYTES {
+                Bytes::copy_from_slice(&bytes)
+            } else {
+                bytes
+            });
         }
         let mut buffer = pool.take(length)?;
         self.read_into(&mut buffer).await?;
-        Ok(Received { bytes: Bytes::from_owner(buffer), is_borrowed: false })
+        Ok(Bytes::from_owner(buffer))
     }
 
     pub async fn read_into(&mut self, mut place: &mut [u8]) -> Result<()> {
@@ -210,7 +178,7 @@ impl<S: Source> Messages<S> {
         while self.current.is_empty() {
             let next = poll_fn(|cx| match self.source.poll_read(cx) {
                 Poll::Pending if owed_bytes > 0 => {
-                    let timeout = ready!(self.pace.poll_stalled(cx, owed_bytes));
+                    let timeout = ready!(self.stall_timer.poll_stalled(cx, owed_bytes));
                     metrics::record_stall(Side::Sender);
                     let why = "the caller stopped sending for --stall-timeout";
                     Poll::Ready(Some(Err(error!(Stalled, "{why} ({timeout:?})"))))
@@ -218,7 +186,7 @@ impl<S: Source> Messages<S> {
                 polled => polled,
             });
             let Some(bytes) = next.await.transpose()? else { return Ok(false) };
-            self.pace.moved(bytes.len() as u64);
+            self.stall_timer.moved(bytes.len() as u64);
             self.current = bytes;
         }
         Ok(true)
@@ -254,13 +222,11 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_small_message_keeps_its_frame_alive_only_for_a_brief_use() {
+    async fn a_small_message_does_not_keep_its_frame_alive() {
         let frame = Bytes::from(vec![7; 1 << 20]);
-        let mut messages = Messages::at_hand(frame.clone());
-        let mut message = messages.read(10, &Pool::new(0)).await.unwrap();
+        let mut messages = Messages::new(std::iter::once(frame.clone()), 0, Duration::ZERO);
+        let message = messages.read(10, &Pool::new(0)).await.unwrap();
         drop(messages);
-        assert_eq!(message.share(true).as_ptr(), frame.as_ptr());
-        let message = message.keep();
         assert!(frame.is_unique() && message == [7; 10][..]);
     }
 

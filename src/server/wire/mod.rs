@@ -7,6 +7,8 @@ pub mod frames;
 pub mod prescan;
 pub mod status;
 
+pub use status::Failure;
+
 /// The Open Inference Protocol's generated types.
 #[allow(dead_code, clippy::all)]
 pub mod inference {

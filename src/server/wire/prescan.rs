@@ -3,7 +3,10 @@
 //! Two bytes on the wire can decode to a structure of two hundred, so a message of legal size could
 //! otherwise take gigabytes that the budget never saw.
 
-use super::fields::{Value, field};
+use super::{
+    Failure,
+    fields::{Value, field},
+};
 use crate::{
     error::{Error, Result, error},
     limits::{MAX_INPUTS, MAX_LOD_LEVELS, MAX_OUTPUTS, MAX_RANK, MAX_STEPS},
@@ -95,7 +98,6 @@ pub const RUN_REQUEST: Schema = Schema(&[
     any(&[4], Kind::Text),
     at_most(&[6], Kind::Message(&SHARED_MEMORY), MAX_OUTPUTS, "output regions"),
 ]);
-pub const STREAM_REQUEST: Schema = Schema(&[any(&[2], Kind::Message(&RUN_REQUEST))]);
 
 const PARAMETER: Schema =
     Schema(&[any(&[1], Kind::Text), any(&[2], Kind::Message(&Schema(&[any(&[3], Kind::Text)])))]);
@@ -118,13 +120,13 @@ pub const INFER_REQUEST: Schema = Schema(&[
     at_most(&[7], Kind::Bytes, MAX_INFER_TENSORS, "raw inputs"),
 ]);
 
-/// Fails if the message is malformed. Otherwise gives the bytes that decoding it takes at most, or
-/// the fixed limit that it passes.
-pub fn measure(schema: &Schema, mut message: &[u8]) -> Result<Result<u64>> {
+/// The bytes that decoding a message takes at most. One that passes a fixed limit is refused, and one
+/// that is malformed ends its call.
+pub fn measure(schema: &Schema, mut message: &[u8]) -> Result<u64, Failure> {
     let mut counts = [0usize; 5];
     let mut bytes = 0;
     while !message.is_empty() {
-        let (number, value) = field(&mut message)?;
+        let (number, value) = field(&mut message).map_err(Failure::Call)?;
         let Some(at) = schema.0.iter().position(|field| field.numbers.contains(&number)) else {
             continue;
         };
@@ -137,12 +139,15 @@ pub fn measure(schema: &Schema, mut message: &[u8]) -> Result<Result<u64>> {
             (Kind::Bytes, _) => (1, STRING_BYTES),
             // A tree's first node has room for eleven.
             (Kind::Parameter, Value::Delimited(body)) => {
-                (1, MESSAGE_BYTES + measure(&PARAMETER, body)??)
+                (1, MESSAGE_BYTES + measure(&PARAMETER, body)?)
             }
             (Kind::Text, Value::Delimited(text)) => (1, STRING_BYTES + text.len() as u64),
-            (Kind::Message(inner), Value::Delimited(body)) => match measure(inner, body)? {
+            (Kind::Message(inner), Value::Delimited(body)) => match measure(inner, body) {
                 Ok(size) => (1, MESSAGE_BYTES + size),
-                Err(excess) => return Ok(Err(locate(excess, &schema.0[at], counts[at]))),
+                Err(Failure::Request(excess)) => {
+                    return Err(locate(excess, &schema.0[at], counts[at]).into());
+                }
+                Err(malformed) => return Err(malformed),
             },
             // An unpacked integer, or a wrong wire type that the decoder will refuse.
             _ => (1, INTEGER_BYTES),
@@ -150,10 +155,12 @@ pub fn measure(schema: &Schema, mut message: &[u8]) -> Result<Result<u64>> {
         counts[at] += count;
         bytes += size;
         if let Some((limit, name)) = schema.0[at].limit.filter(|(limit, _)| counts[at] > *limit) {
-            return Ok(Err(error!(BadRequest, "there are more {name} than the limit of {limit}")));
+            return Err(
+                error!(BadRequest, "there are more {name} than the limit of {limit}").into()
+            );
         }
     }
-    Ok(Ok(bytes))
+    Ok(bytes)
 }
 
 fn locate(excess: Error, field: &Field, position: usize) -> Error {
@@ -214,8 +221,8 @@ mod tests {
     fn every_field_that_allocates_has_a_rule() {
         let pool = DescriptorPool::decode(proto::DESCRIPTORS).unwrap();
         assert_covers(
-            &STREAM_REQUEST,
-            &pool.get_message_by_name("tensorsplice.v1.StreamRequest").unwrap(),
+            &RUN_REQUEST,
+            &pool.get_message_by_name("tensorsplice.v1.RunRequest").unwrap(),
         );
         assert_covers(
             &INFER_REQUEST,
@@ -236,7 +243,7 @@ mod tests {
         let tensor = |rank| proto::Tensor { shape: vec![1; rank], ..Default::default() };
         let request =
             proto::RunRequest { inputs: vec![tensor(9), tensor(10)], ..Default::default() };
-        let excess = measure(&RUN_REQUEST, &request.encode_to_vec()).unwrap().unwrap_err();
+        let excess = measure(&RUN_REQUEST, &request.encode_to_vec()).unwrap_err().into_error();
         assert_eq!(excess.message(), "input 1: there are more dims than the limit of 9");
     }
 }

@@ -5,34 +5,38 @@ use std::{
     rc::Rc,
     sync::Arc,
     task::Waker,
+    time::Duration,
 };
 
 use bytes::{Buf, Bytes};
 use tokio::sync::Semaphore;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::{Settings, low_water::Sleep};
-use crate::memory::Shelf;
+use super::Allowance;
 
 /// HTTP/2 streams on one connection. A client queues its calls past this.
 pub(super) const MAX_CALLS: u32 = 1024;
 /// The calls that may stay open for ever get half, so that health always finds room.
 pub const MAX_STREAM_CALLS: usize = MAX_CALLS as usize / 2;
 
-/// Below this, a piece of a reply is copied for less than the system call that that saves.
-pub(super) const LARGE_PIECE_BYTES: usize = 64 << 10;
+/// What all connections share.
+pub struct Settings {
+    pub tls: Option<TlsAcceptor>,
+    pub stall_timeout: Duration,
+    pub allowance: Arc<Allowance>,
+}
 
-pub struct Link {
+pub struct ConnectionState {
     pub settings: Arc<Settings>,
     pub peer: String,
     /// Whether the peer showed a certificate that the client CA signed.
     pub certified: bool,
-    /// A guest came when the server could take no more connections, and is here to ask for health.
-    pub guest: bool,
+    /// Whether it came when the server could take no more connections, and so may only ask for health.
+    pub is_overflow: bool,
     /// Fires when the connection is told to go away.
     pub leaving: CancellationToken,
     pub stream_slots: Arc<Semaphore>,
-    pub shelf: Arc<Shelf>,
     pub(super) traffic: Rc<Traffic>,
 }
 
@@ -46,9 +50,6 @@ pub(super) struct Traffic {
     /// Reply bytes that h2 holds, and those that it has written so far.
     pub queued_bytes: Cell<u64>,
     pub written_bytes: Cell<u64>,
-    pub sleep: Cell<Sleep>,
-    /// The large piece of a reply that h2 looked at last, and so may be about to write.
-    offered: Cell<Option<Bytes>>,
     connection: RefCell<Option<Waker>>,
 }
 
@@ -59,17 +60,6 @@ impl Traffic {
 
     pub fn wake_connection(&self) {
         self.connection.borrow().iter().for_each(Waker::wake_by_ref);
-    }
-
-    /// A share in bytes that h2 is writing, if they are from a large piece of a reply.
-    pub fn share(self: &Rc<Self>, part: &[u8]) -> Option<Queued> {
-        let piece = self.offered.take()?;
-        let (whole, wanted) = (piece.as_ptr_range(), part.as_ptr_range());
-        (whole.start <= wanted.start && wanted.end <= whole.end).then(|| {
-            // h2 is about to count them as written, which they will be only when the share has gone.
-            self.written_bytes.update(|written| written.wrapping_sub(part.len() as u64));
-            Queued::new(piece.slice_ref(part), self)
-        })
     }
 }
 
@@ -85,10 +75,6 @@ impl Queued {
         traffic.queued_bytes.update(|queued| queued + bytes.len() as u64);
         Self { bytes, traffic: Rc::clone(traffic) }
     }
-
-    pub fn as_slice(&self) -> &[u8] {
-        &self.bytes
-    }
 }
 
 impl Buf for Queued {
@@ -97,22 +83,18 @@ impl Buf for Queued {
     }
 
     fn chunk(&self) -> &[u8] {
-        if self.bytes.len() >= LARGE_PIECE_BYTES {
-            self.traffic.offered.set(Some(self.bytes.clone()));
-        }
         &self.bytes
     }
 
     fn advance(&mut self, count: usize) {
         self.bytes.advance(count);
         self.traffic.queued_bytes.update(|queued| queued - count as u64);
-        self.traffic.written_bytes.update(|written| written.wrapping_add(count as u64));
+        self.traffic.written_bytes.update(|written| written + count as u64);
     }
 }
 
 impl Drop for Queued {
     fn drop(&mut self) {
-        self.traffic.offered.take();
         self.traffic.queued_bytes.update(|queued| queued - self.bytes.len() as u64);
     }
 }

@@ -1,15 +1,12 @@
 //! Accepts connections, up to their bound.
 //!
-//! Past the bound, and during a drain, a few more are let in for a moment as guests. So a probe
+//! Past the bound, and during a drain, a few more are let in for a moment as overflow connections. So a probe
 //! still gets its answer, and a caller is told why it is refused.
 
 use std::{sync::Arc, time::Duration};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time,
-};
+use tokio::{sync::Semaphore, time};
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
@@ -21,34 +18,31 @@ use crate::metrics;
 
 /// Accepting fails when descriptors run out; trying again at once would only spin.
 pub const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
-const MAX_GUESTS: usize = 64;
-const GUEST_STAY: Duration = Duration::from_secs(1);
-/// Descriptors for all but members: guests, scrapes, pipes, runtimes, devices and files.
+const MAX_OVERFLOW: usize = 64;
+const OVERFLOW_STAY: Duration = Duration::from_secs(1);
+/// Descriptors for all else: overflow connections, scrapes, runtimes, devices and files.
 const SPARE_DESCRIPTORS: u64 = 512;
 
-/// A connection's place, given back on drop.
-pub type Pass = OwnedSemaphorePermit;
-
-pub struct Door {
-    max_members: u32,
-    members: Arc<Semaphore>,
-    guests: Arc<Semaphore>,
+pub struct Acceptor {
+    max_connections: u32,
+    permits: Arc<Semaphore>,
+    overflow_permits: Arc<Semaphore>,
     draining: CancellationToken,
 }
 
-impl Door {
+impl Acceptor {
     pub fn new(max_connections: u32, max_regions: usize) -> Arc<Self> {
         allow_descriptors(u64::from(max_connections) + max_regions as u64 + SPARE_DESCRIPTORS);
         Arc::new(Self {
-            max_members: max_connections,
-            members: Arc::new(Semaphore::new(max_connections as usize)),
-            guests: Arc::new(Semaphore::new(MAX_GUESTS)),
+            max_connections,
+            permits: Arc::new(Semaphore::new(max_connections as usize)),
+            overflow_permits: Arc::new(Semaphore::new(MAX_OVERFLOW)),
             draining: CancellationToken::new(),
         })
     }
 
     pub fn connections(&self) -> usize {
-        self.max_members as usize - self.members.available_permits()
+        self.max_connections as usize - self.permits.available_permits()
     }
 
     pub async fn accept(self: Arc<Self>, listener: Listener, threads: Arc<IoThreads>) {
@@ -61,30 +55,32 @@ impl Door {
                     continue;
                 }
             };
-            let member = Arc::clone(&self.members).try_acquire_owned().ok();
-            if let Some(pass) = member.filter(|_| !self.draining.is_cancelled()) {
+            let permit = Arc::clone(&self.permits).try_acquire_owned().ok();
+            if let Some(permit) = permit.filter(|_| !self.draining.is_cancelled()) {
                 let leaving = self.draining.child_token();
-                threads.adopt(Accepted { socket, peer, guest: false, leaving }, pass);
+                threads.adopt(Accepted { socket, peer, is_overflow: false, leaving }, permit);
                 continue;
             }
             metrics::record_refused_connection();
-            if let Ok(pass) = Arc::clone(&self.guests).try_acquire_owned() {
+            if let Ok(permit) = Arc::clone(&self.overflow_permits).try_acquire_owned() {
                 let leaving = CancellationToken::new();
-                threads
-                    .adopt(Accepted { socket, peer, guest: true, leaving: leaving.clone() }, pass);
+                threads.adopt(
+                    Accepted { socket, peer, is_overflow: true, leaving: leaving.clone() },
+                    permit,
+                );
                 tokio::spawn(async move {
-                    time::sleep(GUEST_STAY).await;
+                    time::sleep(OVERFLOW_STAY).await;
                     leaving.cancel();
                 });
             }
         }
     }
 
-    /// Tells every connection to go away, and waits until they have. Guests hold no work.
+    /// Tells every connection to go away, and waits until they have. Overflow connections hold no work.
     pub async fn drain(&self) {
         self.draining.cancel();
         // The semaphore is never closed, so this cannot fail.
-        let _ = self.members.acquire_many(self.max_members).await;
+        let _ = self.permits.acquire_many(self.max_connections).await;
     }
 }
 

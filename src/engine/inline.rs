@@ -10,22 +10,18 @@ use crate::{
 const MAX_COST: u64 = 1 << 20;
 
 #[derive(Default)]
-pub struct Lane {
+pub struct InlineBatch {
     jobs: Vec<Job<Tuning>>,
     cost: u64,
 }
 
-impl Lane {
+impl InlineBatch {
     pub fn is_empty(&self) -> bool {
         self.jobs.is_empty()
     }
 
-    pub(super) fn takes(cpu: &Cpu, cost: u64) -> bool {
-        cost <= MAX_COST.min(cpu.part_bytes)
-    }
-
     pub(super) fn add(&mut self, cpu: &Device<Cpu>, job: Job<Tuning>, cost: u64) {
-        if !Self::takes(&cpu.backend, cost) {
+        if cost > MAX_COST.min(cpu.backend.part_bytes) {
             return cpu.workers.push(job, cost);
         }
         self.jobs.push(job);

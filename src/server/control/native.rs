@@ -1,40 +1,65 @@
-//! `Describe`.
+//! The native service's calls that carry no tensors.
 
-use std::{rc::Rc, sync::Arc};
+use std::sync::Arc;
 
-use prost::Message;
+use tonic::{Request, Response, Result};
 
 use crate::{
     catalog::{Declared, Recipe},
-    error::Result,
+    engine::Engine,
     limits::{
         MAX_CHUNK_BYTES, MAX_IDS_IN_FLIGHT, MAX_INPUTS, MAX_LOD_LEVELS, MAX_OUTPUTS, MAX_RANK,
         MAX_STEPS,
     },
-    server::{
-        layers::Intake,
-        local::Local,
-        transport::Reply,
-        wire::{encode, fields::malformed, frames, proto},
+    server::wire::{
+        encode,
+        proto::{self, tensor_service_server::TensorService},
     },
     tensor::Tensor,
 };
 
-pub async fn describe(local: Rc<Local>, intake: Intake) -> Result<Reply> {
-    proto::DescribeRequest::decode(intake.only_control().await?).map_err(malformed)?;
-    Ok(Reply::of([frames::framed(&description(&local).encode_to_vec())]))
+pub struct NativeControl {
+    pub engine: Arc<Engine>,
+    pub max_message_bytes: usize,
 }
 
-fn description(local: &Local) -> proto::DescribeResponse {
-    let devices = local.engine.devices().into_iter().map(|device| proto::DeviceInfo {
+#[tonic::async_trait]
+impl TensorService for NativeControl {
+    async fn describe(
+        &self,
+        _: Request<proto::DescribeRequest>,
+    ) -> Result<Response<proto::DescribeResponse>> {
+        Ok(description(&self.engine, self.max_message_bytes).into())
+    }
+
+    async fn register_region(
+        &self,
+        request: Request<proto::RegisterRegionRequest>,
+    ) -> Result<Response<proto::RegisterRegionResponse>> {
+        let proto::RegisterRegionRequest { name, key, offset, size } = request.into_inner();
+        self.engine.regions()?.register(&name, &key, offset, size)?;
+        Ok(proto::RegisterRegionResponse {}.into())
+    }
+
+    async fn unregister_region(
+        &self,
+        request: Request<proto::UnregisterRegionRequest>,
+    ) -> Result<Response<proto::UnregisterRegionResponse>> {
+        self.engine.regions()?.unregister(&request.get_ref().name)?;
+        Ok(proto::UnregisterRegionResponse {}.into())
+    }
+}
+
+fn description(engine: &Engine, max_message_bytes: usize) -> proto::DescribeResponse {
+    let devices = engine.devices().into_iter().map(|device| proto::DeviceInfo {
         device: encode::device(device.kind).into(),
         name: device.name,
         description: device.description,
         workers: device.workers as u32,
     });
     let limits = proto::Limits {
-        max_message_bytes: local.max_message_bytes as u64,
-        memory_budget_bytes: local.engine.budget().limit(),
+        max_message_bytes: max_message_bytes as u64,
+        memory_budget_bytes: engine.budget().limit(),
         max_chunk_bytes: MAX_CHUNK_BYTES as u64,
         max_ids_in_flight: MAX_IDS_IN_FLIGHT as u32,
         max_rank: MAX_RANK as u32,
@@ -43,14 +68,14 @@ fn description(local: &Local) -> proto::DescribeResponse {
         max_outputs: MAX_OUTPUTS as u32,
         max_steps: MAX_STEPS as u32,
     };
-    let catalog = local.engine.catalog.snapshot();
+    let catalog = engine.catalog.snapshot();
     proto::DescribeResponse {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         devices: devices.collect(),
         limits: Some(limits),
         tables: catalog.tables().iter().map(table).collect(),
         recipes: catalog.declarations().map(recipe).collect(),
-        shared_memory: local.engine.regions().is_ok(),
+        shared_memory: engine.regions().is_ok(),
     }
 }
 

@@ -13,7 +13,7 @@ use tokio::time::{Instant, Sleep, sleep_until};
 const SHARE: u64 = 256;
 
 /// A clock that runs while the server waits for a peer. It costs nothing until then.
-pub struct Pace {
+pub struct StallTimer {
     timeout: Duration,
     timer: Option<Pin<Box<Sleep>>>,
     /// The bytes that will stop the clock; zero while it is stopped.
@@ -22,7 +22,7 @@ pub struct Pace {
     most_owed_bytes: u64,
 }
 
-impl Pace {
+impl StallTimer {
     pub fn new(timeout: Duration) -> Self {
         Self { timeout, timer: None, due_bytes: 0, most_owed_bytes: 0 }
     }
@@ -57,13 +57,14 @@ mod tests {
 
     /// How many seconds a peer that owes 256,000 bytes lasts at this rate, up to a minute.
     async fn seconds_allowed(bytes_a_second: u64) -> u64 {
-        let mut pace = Pace::new(Duration::from_millis(9500));
+        let mut stall_timer = StallTimer::new(Duration::from_millis(9500));
         for second in 0..60 {
-            if pace.poll_stalled(&mut Context::from_waker(Waker::noop()), 256_000).is_ready() {
+            if stall_timer.poll_stalled(&mut Context::from_waker(Waker::noop()), 256_000).is_ready()
+            {
                 return second;
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
-            pace.moved(bytes_a_second);
+            stall_timer.moved(bytes_a_second);
         }
         60
     }
@@ -77,11 +78,11 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn what_is_due_does_not_shrink_with_what_is_left() {
-        let (mut pace, mut due) = (Pace::new(Duration::from_secs(1)), Vec::new());
+        let (mut stall_timer, mut due) = (StallTimer::new(Duration::from_secs(1)), Vec::new());
         for owed_bytes in [256_000, 2560, 10] {
-            let _ = pace.poll_stalled(&mut Context::from_waker(Waker::noop()), owed_bytes);
-            due.push(pace.due_bytes);
-            pace.moved(pace.due_bytes);
+            let _ = stall_timer.poll_stalled(&mut Context::from_waker(Waker::noop()), owed_bytes);
+            due.push(stall_timer.due_bytes);
+            stall_timer.moved(stall_timer.due_bytes);
         }
         assert_eq!(due, [1000, 1000, 10]);
     }

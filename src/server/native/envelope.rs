@@ -1,11 +1,18 @@
-//! Learns what a `StreamRequest` is without holding it in memory.
+//! Reads the outer fields of a `StreamRequest`, so that what is within need not be decoded or held.
+
+use bytes::Bytes;
 
 use crate::{
     error::Result,
-    server::transport::Source,
-    server::wire::{
-        fields::{DELIMITED, FIXED_32, FIXED_64, MAX_VARINT_BYTES, VARINT, malformed, varint},
-        frames::Messages,
+    server::{
+        transport::Source,
+        wire::{
+            fields::{
+                DELIMITED, FIXED_32, FIXED_64, MAX_VARINT_BYTES, VARINT, Value, field, malformed,
+                varint,
+            },
+            frames::Messages,
+        },
     },
 };
 
@@ -39,12 +46,43 @@ pub fn chunk_head(start: &[u8], length: usize) -> Option<ChunkHead> {
     Some(ChunkHead { id, tensor: tensor as u32, head_bytes })
 }
 
-/// A request's id and where its `run` starts, if that is all the rest of the message.
-pub fn run_head(message: &[u8]) -> Option<(u64, usize)> {
-    let mut rest = message;
-    let id = take(&mut rest, ID, VARINT).unwrap_or(0);
-    (take(&mut rest, RUN, DELIMITED)? == rest.len() as u64)
-        .then_some((id, message.len() - rest.len()))
+/// What a message holds, still encoded.
+pub enum Body {
+    Run(Bytes),
+    Chunk(Bytes),
+    None,
+}
+
+/// The id and the body of a message that is at hand.
+pub fn open(message: &Bytes) -> Result<(u64, Body)> {
+    let (mut id, mut body, mut rest) = (0, (0, Bytes::new()), &message[..]);
+    // Protobuf merges a field that comes again, which is the same as joining its bytes.
+    let mut joined = Vec::new();
+    while !rest.is_empty() {
+        match field(&mut rest)? {
+            (ID, Value::Varint(value)) => id = value,
+            (number @ (RUN | CHUNK), Value::Delimited(more)) if number == body.0 => {
+                joined.extend_from_slice(&std::mem::take(&mut body.1));
+                joined.extend_from_slice(more);
+            }
+            (number @ (RUN | CHUNK), Value::Delimited(bytes)) => {
+                let end = message.len() - rest.len();
+                body = (number, message.slice(end - bytes.len()..end));
+                joined.clear();
+            }
+            (ID | RUN | CHUNK, _) => return Err(malformed("a field has the wrong wire type")),
+            _ => {}
+        }
+    }
+    let bytes = if joined.is_empty() { body.1 } else { joined.into() };
+    Ok((
+        id,
+        match body.0 {
+            RUN => Body::Run(bytes),
+            CHUNK => Body::Chunk(bytes),
+            _ => Body::None,
+        },
+    ))
 }
 
 /// Takes a field's value or length off the front, if that field comes next.
@@ -98,7 +136,6 @@ fn note_field(start: &[u8], envelope: &mut Envelope) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
-    use bytes::Bytes;
     use prost::Message;
 
     use super::*;
@@ -142,7 +179,15 @@ mod tests {
         let message = [chunk(0, 1), vec![8, 42]].concat();
         assert_eq!(head(&message), None);
         let length = message.len();
-        let envelope = discard(&mut Messages::at_hand(message.into()), length).await;
+        let mut messages =
+            Messages::new(std::iter::once(Bytes::from(message.clone())), 0, Default::default());
+        let envelope = discard(&mut messages, length).await;
         assert_eq!(envelope, Ok(Envelope { id: 42, is_chunk: true }));
+        let twice = Bytes::from([chunk(7, 0), message].concat());
+        let Ok((42, super::Body::Chunk(body))) = open(&twice) else { panic!("it is a chunk") };
+        assert_eq!(
+            Some(Body::Chunk(Chunk::decode(body).unwrap())),
+            StreamRequest::decode(twice).unwrap().body
+        );
     }
 }

@@ -4,17 +4,20 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::Held;
 use crate::{
     engine::Request,
-    error::{Error, Result, ensure, error},
+    error::{Result, ensure, error},
     memory::{Buffer, Pool},
 };
 
+/// Its memory is dropped before its reservation.
 pub struct Upload {
     request: Request,
     /// In order of position.
     inputs: Vec<Arriving>,
     missing_bytes: usize,
+    held: Held,
 }
 
 struct Arriving {
@@ -25,11 +28,16 @@ struct Arriving {
 
 impl Upload {
     /// The bytes that [`Upload::new`] allocates.
-    pub fn bytes(request: &Request, chunked: &[usize]) -> u64 {
+    pub(super) fn bytes(request: &Request, chunked: &[usize]) -> u64 {
         chunked.iter().fold(0, |sum, &at| sum.saturating_add(request.inputs[at].spec.bytes()))
     }
 
-    pub fn new(request: Request, chunked: &[usize], pool: &Arc<Pool>) -> Result<Self> {
+    pub(super) fn new(
+        request: Request,
+        chunked: &[usize],
+        held: Held,
+        pool: &Arc<Pool>,
+    ) -> Result<Self> {
         let arriving = |&position: &usize| {
             Ok(Arriving {
                 position,
@@ -38,12 +46,12 @@ impl Upload {
             })
         };
         let inputs = chunked.iter().map(arriving).collect::<Result<_>>()?;
-        Ok(Self { missing_bytes: Self::bytes(&request, chunked) as usize, request, inputs })
+        Ok(Self { missing_bytes: Self::bytes(&request, chunked) as usize, request, inputs, held })
     }
 
     /// Where the next `bytes` of an input go. They count as having come.
     pub fn place(&mut self, tensor: u32, bytes: usize) -> Result<&mut [u8]> {
-        let op = self.request.work.label().name();
+        let op = self.request.work.label().name;
         let Ok(at) = self.inputs.binary_search_by_key(&(tensor as usize), |input| input.position)
         else {
             return Err(error!(
@@ -68,9 +76,9 @@ impl Upload {
     }
 
     /// The request with its bytes, or an error that names the first input that lacks some.
-    pub fn finish(mut self) -> Result<Request, Error> {
+    pub fn finish(mut self) -> Result<(Request, Held)> {
         for Arriving { position, buffer, filled } in self.inputs {
-            let (op, needed) = (self.request.work.label().name(), buffer.len());
+            let (op, needed) = (self.request.work.label().name, buffer.len());
             ensure!(
                 filled == needed,
                 BadTensor,
@@ -78,6 +86,6 @@ impl Upload {
             );
             self.request.inputs[position].data = Bytes::from_owner(buffer);
         }
-        Ok(self.request)
+        Ok((self.request, self.held))
     }
 }

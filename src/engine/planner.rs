@@ -1,0 +1,284 @@
+//! One request's way to the job that answers it, as a state machine. It stops wherever its driver has
+//! to act: to reserve memory, to move to another thread, or to run a temporary.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{Computation, DeviceKind, Request, Response, Sharing, Stats};
+use crate::{
+    error::{Result, ensure},
+    limits::{MAX_COPIED_OUTPUT_BYTES, MAX_REPLY_OFFSETS},
+    memory::{Pool, SharedRange},
+    metrics::OpLabel,
+    op::{Evaluation, Meter, Outline, Pause, Progress, Stage, Steps},
+    plan::OUTPUT_ALIGN,
+    tensor::{Spec, Tensor},
+};
+
+/// The structures that describe one input or output, in the job, the plan and the reply.
+const BYTES_PER_TENSOR: u64 = 512;
+/// An offset takes ten bytes at most on the wire.
+const WIRE_BYTES_PER_OFFSET: u64 = 10;
+
+pub struct Planner {
+    request: Request,
+    device: DeviceKind,
+    meter: Meter,
+    state: State,
+    /// The outputs' bytes that travel in the reply, once they are known.
+    inline_bytes: u64,
+    earlier: Option<Stats>,
+}
+
+/// What has been worked out and waits for its memory. Each is kept out of a box to spare it an allocation.
+#[derive(Default)]
+struct State {
+    outline: Option<Outline>,
+    evaluation: Option<Evaluation>,
+    progress: Option<Progress>,
+}
+
+pub enum Next {
+    /// Reserve this much in all beside the inputs, and go on.
+    Room(u64),
+    /// Go on where it may take long.
+    Slow,
+    /// Submit this, and hand its response to [`Planner::resume`].
+    Temporary(Ready),
+    Last(Ready),
+}
+
+/// A stage whose memory is reserved.
+pub struct Ready {
+    pub needs: Needs,
+    pub(super) stage: Stage,
+    pub(super) label: OpLabel,
+    pub(super) device: DeviceKind,
+    pub(super) sharing: Option<Box<Sharing>>,
+    pub(super) names: Option<Arc<[String]>>,
+    /// The sum over the temporaries before it.
+    pub(super) earlier: Option<Stats>,
+}
+
+/// A request's memory, beside its inputs.
+#[derive(Clone, Copy, Default)]
+pub struct Needs {
+    /// While it runs.
+    pub working_bytes: u64,
+    /// Until the last byte of the reply is gone.
+    pub reply_bytes: u64,
+    /// The outputs' bytes that travel in the reply.
+    pub inline_bytes: u64,
+}
+
+impl Planner {
+    pub(super) fn new(request: Request, device: DeviceKind) -> Self {
+        let (meter, state) = Default::default();
+        Self { request, device, meter, state, inline_bytes: 0, earlier: None }
+    }
+
+    pub fn inline_bytes(&self) -> u64 {
+        self.inline_bytes
+    }
+
+    /// Goes on with `room_bytes` reserved beside the inputs.
+    pub fn advance(
+        &mut self,
+        room_bytes: u64,
+        may_be_slow: bool,
+        pool: &Arc<Pool>,
+    ) -> Result<Next> {
+        self.meter.allow(room_bytes, may_be_slow);
+        self.step(pool).or_else(|pause| match pause {
+            Pause::Room(bytes) => Ok(Next::Room(bytes)),
+            Pause::Slow => Ok(Next::Slow),
+            Pause::Failed(error) => Err(error),
+        })
+    }
+
+    pub fn resume(&mut self, Response { outputs, stats, .. }: Response) {
+        self.earlier = Some(stats);
+        if let Some(evaluation) = &mut self.state.evaluation {
+            evaluation.resume(outputs.into_iter(), &mut self.meter);
+        }
+    }
+
+    fn step(&mut self, pool: &Arc<Pool>) -> Result<Next, Pause> {
+        let Self { request, meter, state, inline_bytes, .. } = self;
+        if state.outline.is_none() && state.evaluation.is_none() {
+            copy_shared_integers(request, meter, pool)?;
+        }
+        let Request { work, inputs, sharing, .. } = request;
+        let mut require = |meter: &Meter, outputs: &[Spec], new_offsets, job_bytes: u64| {
+            if let Some(sharing) = sharing {
+                sharing.fit(outputs).map_err(|cause| cause.within(work.title()))?;
+            }
+            let size = ReplySize::of(outputs, regions(sharing), new_offsets)?;
+            *inline_bytes = size.inline_bytes;
+            let working_bytes = meter.require(size.bytes.saturating_add(job_bytes))?;
+            Ok::<_, Pause>(Needs {
+                working_bytes,
+                reply_bytes: size.bytes,
+                inline_bytes: size.inline_bytes,
+            })
+        };
+        let (stage, needs, names) = match &*work {
+            Computation::Op(op) => {
+                let tensors = Tensor::borrowed(inputs);
+                let outline = match &mut state.outline {
+                    Some(outline) => outline,
+                    unchecked => unchecked.insert(op.check(&tensors)?),
+                };
+                let needs = require(
+                    meter,
+                    &outline.outputs,
+                    outline.new_offsets,
+                    job_bytes(outline, tensors.len()),
+                )?;
+                meter.charge(outline.binding_bytes())?;
+                let binding = op.bind(&tensors, outline)?;
+                drop(tensors);
+                let Outline { key, outputs, .. } = state.outline.take().expect("it was just bound");
+                (
+                    Stage::of(key, outputs, binding, inputs.drain(..).map(|input| input.data)),
+                    needs,
+                    None,
+                )
+            }
+            Computation::Program { program, positions, compiled } => {
+                let evaluation = state.evaluation.get_or_insert_with(|| {
+                    let mut inputs: Vec<_> = inputs.drain(..).map(Some).collect();
+                    let inputs = positions.iter().filter_map(|&at| inputs[at].take());
+                    Evaluation::new(Steps::new(Arc::clone(program), inputs), compiled.clone())
+                });
+                let progress = match &state.progress {
+                    Some(progress) => progress,
+                    None => state.progress.insert(evaluation.advance(meter)?),
+                };
+                let needs = match progress {
+                    Progress::Last(stage) => {
+                        require(meter, &stage.outputs, 0, stage.described_bytes())?
+                    }
+                    Progress::Temporary(stage) => {
+                        let size = ReplySize::of(&stage.outputs, &[], 0)?.bytes;
+                        meter.require(size.saturating_add(stage.described_bytes()))?;
+                        Needs::default()
+                    }
+                };
+                match state.progress.take().expect("it was just measured") {
+                    Progress::Last(stage) => {
+                        (stage, needs, Some(Arc::clone(&program.output_names)))
+                    }
+                    Progress::Temporary(stage) => {
+                        return Ok(Next::Temporary(self.ready(stage, needs)));
+                    }
+                }
+            }
+        };
+        // Only the job may keep the inputs now, since their memory is given back when it has run.
+        self.state.evaluation = None;
+        Ok(Next::Last(Ready {
+            names,
+            sharing: self.request.sharing.take(),
+            ..self.ready(stage, needs)
+        }))
+    }
+
+    fn ready(&self, stage: Stage, needs: Needs) -> Ready {
+        let (label, device, earlier) = (self.request.work.label(), self.device, self.earlier);
+        Ready { needs, stage, label, device, sharing: None, names: None, earlier }
+    }
+}
+
+/// Their owner could change them between their check and their use.
+fn copy_shared_integers(
+    request: &mut Request,
+    meter: &mut Meter,
+    pool: &Arc<Pool>,
+) -> Result<(), Pause> {
+    let Request { work, inputs, sharing: Some(sharing), .. } = request else { return Ok(()) };
+    let read = work.integer_inputs();
+    let shared = || sharing.inputs.iter().filter(|(at, _)| read.contains(at));
+    meter.charge(shared().map(|(_, range)| range.size()).sum())?;
+    for (at, range) in shared() {
+        let mut copy = pool.take(range.size() as usize)?;
+        copy.copy_from_slice(range.as_ref());
+        range.verify()?;
+        inputs[*at].data = Bytes::from_owner(copy);
+    }
+    Ok(())
+}
+
+/// By position, the places of the outputs that go to shared memory.
+pub fn regions(sharing: &Option<Box<Sharing>>) -> &[Option<SharedRange>] {
+    sharing.as_ref().map_or(&[], |sharing| &sharing.outputs)
+}
+
+/// What a request will need beside its inputs, as far as that shows before all their bytes have come.
+pub fn forecast(request: &Request) -> Result<u64> {
+    let Request { work, inputs, sharing, .. } = request;
+    let (regions, tensors) = (regions(sharing), Tensor::borrowed(inputs));
+    match work {
+        // Counts in shared memory may be looked at only once they have been copied.
+        _ if sharing.as_ref().is_some_and(|sharing| !sharing.inputs.is_empty()) => Ok(0),
+        Computation::Op(op) if op.lacks_counts(&tensors) => Ok(0),
+        Computation::Op(op) => {
+            let outline = op.check(&tensors)?;
+            let size = ReplySize::of(&outline.outputs, regions, outline.new_offsets)?;
+            Ok(size.bytes.saturating_add(job_bytes(&outline, inputs.len())))
+        }
+        Computation::Program { program, positions, .. } => {
+            let mut steps =
+                Steps::new(Arc::clone(program), positions.iter().map(|&at| inputs[at].clone()));
+            let mut meter = Meter::default();
+            meter.allow(0, false);
+            match steps.check(&mut meter) {
+                Ok(true) => Ok(ReplySize::of(&steps.outputs(), regions, 0)?
+                    .bytes
+                    .saturating_add(PROGRAM_BYTES)),
+                Ok(false) | Err(Pause::Room(_) | Pause::Slow) => Ok(0),
+                Err(Pause::Failed(error)) => Err(error),
+            }
+        }
+    }
+}
+
+/// Enough for the row maps of most programs, so that few have to ask again once their upload is done.
+const PROGRAM_BYTES: u64 = 64 << 10;
+
+fn job_bytes(outline: &Outline, inputs: usize) -> u64 {
+    outline.map_bytes.saturating_add(BYTES_PER_TENSOR * inputs as u64)
+}
+
+struct ReplySize {
+    bytes: u64,
+    inline_bytes: u64,
+}
+
+impl ReplySize {
+    /// `new_offsets` counts the LoDs that the outputs do not have yet.
+    fn of(outputs: &[Spec], regions: &[Option<SharedRange>], new_offsets: u64) -> Result<Self> {
+        let offsets =
+            new_offsets + outputs.iter().map(|output| output.lod().offset_count()).sum::<u64>();
+        ensure!(
+            offsets <= MAX_REPLY_OFFSETS,
+            TooLarge,
+            "the result has {offsets} LoD offsets, but under any flags a reply holds {MAX_REPLY_OFFSETS} at most"
+        );
+        // LoDs that the outputs share with the inputs outlive the request's message, so count too.
+        let sharing = outputs.chunk_by(|a, b| a.lod().is_shared_with(b.lod()));
+        let held_offsets =
+            new_offsets + sharing.map(|outputs| outputs[0].lod().offset_count()).sum::<u64>();
+        let mut size =
+            Self { bytes: offsets * WIRE_BYTES_PER_OFFSET + 8 * held_offsets, inline_bytes: 0 };
+        for (at, output) in outputs.iter().enumerate() {
+            let bytes = if let Some(Some(_)) = regions.get(at) { 0 } else { output.bytes() };
+            let framing =
+                BYTES_PER_TENSOR + OUTPUT_ALIGN + bytes.min(MAX_COPIED_OUTPUT_BYTES as u64);
+            size.bytes = size.bytes.saturating_add(bytes + framing);
+            size.inline_bytes = size.inline_bytes.saturating_add(bytes);
+        }
+        Ok(size)
+    }
+}

@@ -1,0 +1,159 @@
+//! Checks and binds the steps of one call, which gives every value's size and every step's row maps.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use super::graph::{Program, Step};
+use crate::{
+    error::{Result, ensure, error, quoted},
+    op::{
+        meter::{Meter, Pause},
+        operator::Role,
+        outline::{Binding, Outline},
+    },
+    tensor::{Spec, Table, Tensor},
+};
+
+/// The structures that describe one value.
+const VALUE_BYTES: u64 = 512;
+
+pub struct Steps {
+    pub(super) program: Arc<Program>,
+    pub(super) values: Vec<Value>,
+    pub(super) checked: Vec<(Outline, Option<Binding>)>,
+    pub(super) missing_ids: u64,
+}
+
+pub(super) struct Value {
+    /// It has no data if a plan is to build it.
+    pub tensor: Tensor,
+    /// Whether it is the work of the host rather than of a plan.
+    pub is_computed: bool,
+    /// A table with keys whose rows it has, though it has lost their keys.
+    lost_keys: Option<Arc<Table>>,
+}
+
+impl Steps {
+    /// An input may lack its data only for [`Steps::check`].
+    pub fn new(program: Arc<Program>, inputs: impl Iterator<Item = Tensor>) -> Self {
+        let mut values = Vec::with_capacity(program.needed_until.len().min(128));
+        values.extend(inputs.map(|tensor| Value { tensor, is_computed: false, lost_keys: None }));
+        let checked = Vec::with_capacity(program.steps.len().min(64));
+        Self { program, values, checked, missing_ids: 0 }
+    }
+
+    /// The number of the step that the last error in checking came from.
+    pub fn checked_steps(&self) -> usize {
+        self.checked.len()
+    }
+
+    /// Checks the steps up to the first whose size depends on bytes that are not at hand. Returns
+    /// whether it got to the end.
+    pub fn check(&mut self, meter: &mut Meter) -> Result<bool, Pause> {
+        for (at, step) in self.program.steps.iter().enumerate().skip(self.checked.len()) {
+            let (op, inputs) = (&step.op, inputs_of(step, &self.values));
+            if op.lacks_counts(&inputs) {
+                return Ok(false);
+            }
+            let blame = |cause| self.program.blame(at, cause);
+            let mut outline = op.check(&inputs).map_err(blame)?;
+            check_names(step, outline.outputs.len()).map_err(blame)?;
+            let lost_keys = self.lost_keys(step, outline.key.sources()).map_err(blame)?;
+            // Later checks need the LoDs that binding builds. Indices decide none, and can wait.
+            let can_wait = op.input(Role::Ids).or(op.input(Role::Index)).is_some();
+            let described = VALUE_BYTES * (inputs.len() + step.outputs.len()) as u64;
+            meter.charge(described.saturating_add(if can_wait {
+                0
+            } else {
+                outline.binding_bytes()
+            }))?;
+            let binding =
+                (!can_wait).then(|| op.bind(&inputs, &mut outline)).transpose().map_err(blame)?;
+            drop(inputs);
+
+            let computed = binding.as_ref().map_or(&[][..], |binding| &binding.computed);
+            let moved = outline.outputs.len() - computed.len();
+            for (at, spec) in outline.outputs.iter().enumerate() {
+                let is_computed = at >= moved;
+                let data = if is_computed { computed[at - moved].clone() } else { Bytes::new() };
+                let lost_keys = lost_keys.clone().filter(|_| !is_computed);
+                self.values.push(Value {
+                    tensor: Tensor::new(spec.clone(), data),
+                    is_computed,
+                    lost_keys,
+                });
+            }
+            self.checked.push((outline, binding));
+        }
+        Ok(true)
+    }
+
+    /// Binds a checked step, if its check has not. Its integer input must have its data.
+    pub(super) fn bind(&mut self, at: usize, meter: &mut Meter) -> Result<(), Pause> {
+        let (step, (outline, binding)) = (&self.program.steps[at], &mut self.checked[at]);
+        if binding.is_none() {
+            meter.charge(outline.binding_bytes())?;
+            let bound = step.op.bind(&inputs_of(step, &self.values), outline);
+            self.missing_ids +=
+                binding.insert(bound.map_err(|cause| self.program.blame(at, cause))?).missing_ids;
+        }
+        Ok(())
+    }
+
+    /// The program's outputs, once every step is checked.
+    pub fn outputs(&self) -> Vec<Spec> {
+        self.program.outputs.iter().map(|&value| self.spec(value).clone()).collect()
+    }
+
+    pub(super) fn spec(&self, value: usize) -> &Spec {
+        &self.values[value].tensor.spec
+    }
+
+    /// The values whose bytes a checked step moves.
+    pub(super) fn sources(&self, at: usize) -> &[usize] {
+        &self.program.steps[at].inputs[..self.checked[at].0.key.sources()]
+    }
+
+    /// Only ids are looked up by a table's keys. Any other use leaves the keys behind, and a lookup
+    /// in its output would take the caller's keys for row numbers.
+    fn lost_keys(&self, step: &Step, sources: usize) -> Result<Option<Arc<Table>>> {
+        let mut sources = step.inputs[..sources].iter().map(|&value| &self.values[value]);
+        if step.op.input(Role::Ids).is_none() {
+            return Ok(sources.find_map(Value::keyed_table).cloned());
+        }
+        match sources.find_map(|source| source.lost_keys.as_ref()) {
+            None => Ok(None),
+            Some(table) => Err(error!(
+                BadRequest,
+                "{}: input 0 is made from table {}, whose keys it does not have; \
+                 gather from that table first, and then join or split the rows",
+                step.op.name(),
+                quoted(&table.name)
+            )),
+        }
+    }
+}
+
+impl Value {
+    /// The table with keys that it is, or is made of.
+    fn keyed_table(&self) -> Option<&Arc<Table>> {
+        let own = self.tensor.table.as_ref().filter(|table| table.keys.is_some());
+        own.or(self.lost_keys.as_ref())
+    }
+}
+
+fn inputs_of<'a>(step: &Step, values: &'a [Value]) -> SmallVec<[&'a Tensor; 4]> {
+    step.inputs.iter().map(|&value| &values[value].tensor).collect()
+}
+
+fn check_names(step: &Step, outputs: usize) -> Result<()> {
+    let (op, names) = (step.op.name(), step.outputs.len());
+    ensure!(
+        outputs == names,
+        BadRequest,
+        "{op} gives {outputs} outputs, but the step names {names}; name one \"\" to leave it unused"
+    );
+    Ok(())
+}

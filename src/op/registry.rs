@@ -1,0 +1,154 @@
+//! The one list of ops. Recipes, the command line, the inference protocol and the metrics take
+//! their names, parameters and inputs from here.
+
+use std::collections::BTreeMap;
+
+use super::{
+    batch, concat,
+    operator::{Operator, Role},
+    outline::{Binding, Outline},
+    params::{Param, ParamError, Params},
+    rows, sequence, split, validate,
+};
+use crate::{
+    error::{Result, ensure, error, quoted},
+    limits::MAX_INPUTS,
+    metrics::OpLabel,
+    tensor::{Lod, Tensor},
+};
+
+/// What is known of an op before it has parameters.
+pub struct Signature {
+    pub label: OpLabel,
+    pub inputs: &'static [Role],
+    pub outputs: &'static [Role],
+    takes_layouts: bool,
+    from_params: fn(&mut Params<'_>) -> Result<Op, ParamError>,
+}
+
+macro_rules! registry {
+    ($($file:ident::$op:ident,)*) => {
+        #[derive(Clone, Debug)]
+        pub enum Op {
+            $($op($file::$op),)*
+        }
+
+        enum Number {
+            $($op,)*
+        }
+
+        $(impl $file::$op {
+            pub const SIGNATURE: &Signature = &Signature {
+                label: OpLabel::new(Number::$op as usize, Self::NAME),
+                inputs: Self::INPUTS,
+                outputs: Self::OUTPUTS,
+                takes_layouts: Self::TAKES_LAYOUTS,
+                from_params: |params| Self::from_params(params).map(Op::$op),
+            };
+        })*
+
+        impl Signature {
+            pub const ALL: [&Self; [$(Number::$op),*].len()] = [$($file::$op::SIGNATURE),*];
+        }
+
+        impl Op {
+            pub fn signature(&self) -> &'static Signature {
+                match self {
+                    $(Self::$op(_) => $file::$op::SIGNATURE,)*
+                }
+            }
+
+            pub fn check(&self, inputs: &[&Tensor]) -> Result<Outline> {
+                let outline = self.signature().check(inputs).and_then(|()| match self {
+                    $(Self::$op(op) => op.check(inputs),)*
+                });
+                outline.map_err(|cause| cause.within(self.name()))
+            }
+
+            pub fn bind(&self, inputs: &[&Tensor], outline: &mut Outline) -> Result<Binding> {
+                let binding = match self {
+                    $(Self::$op(op) => op.bind(inputs, outline),)*
+                };
+                binding.map_err(|cause| cause.within(self.name()))
+            }
+        }
+    };
+}
+
+registry! {
+    concat::Concat,
+    split::Split,
+    split::ConcatGrad,
+    concat::Stack,
+    rows::GatherRows,
+    rows::ScatterRows,
+    rows::RepeatRows,
+    batch::SequenceToBatch,
+    batch::BatchToSequence,
+    sequence::SequenceConcat,
+    sequence::SequencePad,
+    sequence::SequenceUnpad,
+}
+
+impl Signature {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        Self::ALL.into_iter().find(|op| op.name() == name)
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.label.name
+    }
+
+    /// Takes from `lods` those that belong to the op's parameters.
+    pub fn build(
+        &self,
+        given: Vec<(String, Param)>,
+        lods: &mut BTreeMap<String, Lod>,
+    ) -> Result<Op, ParamError> {
+        let mut params = Params::new(given, lods)?;
+        let op = (self.from_params)(&mut params)?;
+        params.finish(self.name()).map(|()| op)
+    }
+
+    fn check(&self, inputs: &[&Tensor]) -> Result<()> {
+        let count = inputs.len();
+        ensure!(count > 0, BadRequest, "no inputs came");
+        ensure!(
+            count <= MAX_INPUTS,
+            BadRequest,
+            "{count} inputs are over the limit of {MAX_INPUTS}"
+        );
+        if self.takes_layouts { Ok(()) } else { validate::row_major(inputs) }
+    }
+}
+
+impl Op {
+    pub fn from_params(name: &str, given: Vec<(String, Param)>) -> Result<Self, ParamError> {
+        let signature = Signature::named(name).ok_or_else(|| {
+            let ops = Signature::ALL.map(Signature::name).join(", ");
+            error!(BadRequest, "there is no op {}; there are {ops}", quoted(name))
+        })?;
+        signature.build(given, &mut BTreeMap::new())
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.signature().name()
+    }
+
+    /// The position of the input that has this role.
+    pub fn input(&self, role: Role) -> Option<usize> {
+        self.signature().inputs.iter().position(|own| *own == role)
+    }
+
+    /// The input whose values are read.
+    pub fn integer_input(&self) -> Option<usize> {
+        [Role::Ids, Role::Index, Role::Counts].into_iter().find_map(|role| self.input(role))
+    }
+
+    /// Whether the counts that [`Op::check`] reads have yet to come or to be built.
+    pub fn lacks_counts(&self, inputs: &[&Tensor]) -> bool {
+        self.input(Role::Counts)
+            .and_then(|at| inputs.get(at))
+            .is_some_and(|input| !input.has_data())
+    }
+}

@@ -1,0 +1,174 @@
+//! The inference protocol's calls that carry no tensors.
+
+use std::sync::Arc;
+
+use tonic::{Request, Response, Result};
+
+use super::health::Health;
+use crate::{
+    catalog::Port,
+    engine::Engine,
+    error::{error, quoted},
+    server::{
+        inference::{Model, VERSION, datatypes},
+        wire::inference::{
+            grpc_inference_service_server::GrpcInferenceService,
+            model_metadata_response::TensorMetadata, repository_index_response::ModelIndex,
+            system_shared_memory_status_response::RegionStatus, *,
+        },
+    },
+};
+
+const NAME: &str = env!("CARGO_PKG_NAME");
+
+pub struct InferenceControl {
+    pub engine: Arc<Engine>,
+    pub health: Health,
+}
+
+impl InferenceControl {
+    /// A model's inputs and its outputs.
+    fn ports(&self, name: &str, version: &str) -> Result<[Vec<Port>; 2]> {
+        let catalog = self.engine.catalog.snapshot();
+        Ok(Model::find(&catalog, name, version)?.ports(&catalog))
+    }
+}
+
+type Answer<T> = Result<Response<T>>;
+
+#[tonic::async_trait]
+impl GrpcInferenceService for InferenceControl {
+    async fn server_live(&self, _: Request<ServerLiveRequest>) -> Answer<ServerLiveResponse> {
+        Ok(ServerLiveResponse { live: true }.into())
+    }
+
+    async fn server_ready(&self, _: Request<ServerReadyRequest>) -> Answer<ServerReadyResponse> {
+        Ok(ServerReadyResponse { ready: self.health.is_serving() }.into())
+    }
+
+    async fn model_ready(&self, request: Request<ModelReadyRequest>) -> Answer<ModelReadyResponse> {
+        let ModelReadyRequest { name, version } = request.get_ref();
+        let ready = Model::is_ready(&self.engine.catalog.snapshot(), name, version);
+        Ok(ModelReadyResponse { ready }.into())
+    }
+
+    async fn server_metadata(
+        &self,
+        _: Request<ServerMetadataRequest>,
+    ) -> Answer<ServerMetadataResponse> {
+        let shared = self.engine.regions().ok().map(|_| "system_shared_memory");
+        let extensions = ["model_configuration", "parameters"].into_iter().chain(shared);
+        let (name, version) = (NAME.into(), env!("CARGO_PKG_VERSION").into());
+        Ok(ServerMetadataResponse {
+            name,
+            version,
+            extensions: extensions.map(Into::into).collect(),
+        }
+        .into())
+    }
+
+    async fn model_metadata(
+        &self,
+        request: Request<ModelMetadataRequest>,
+    ) -> Answer<ModelMetadataResponse> {
+        let ModelMetadataRequest { name, version } = request.into_inner();
+        let tensor = |Port { name, dtype, dims: shape, .. }| TensorMetadata {
+            name,
+            datatype: dtype.map_or("", datatypes::name).into(),
+            shape,
+        };
+        let [inputs, outputs] =
+            self.ports(&name, &version)?.map(|ports| ports.into_iter().map(tensor).collect());
+        let (versions, platform) = (vec![VERSION.into()], NAME.into());
+        Ok(ModelMetadataResponse { name, versions, platform, inputs, outputs }.into())
+    }
+
+    async fn model_config(
+        &self,
+        request: Request<ModelConfigRequest>,
+    ) -> Answer<ModelConfigResponse> {
+        let ModelConfigRequest { name, version } = request.into_inner();
+        let fields = |Port { name, dtype, dims, .. }| {
+            (name, dtype.map(datatypes::config_type).unwrap_or_default().into(), dims)
+        };
+        let [inputs, outputs] =
+            self.ports(&name, &version)?.map(|ports| ports.into_iter().map(fields));
+        let config = ModelConfig {
+            name,
+            platform: NAME.into(),
+            backend: NAME.into(),
+            max_batch_size: 0,
+            input: inputs
+                .map(|(name, data_type, dims)| ModelInput { name, data_type, dims })
+                .collect(),
+            output: outputs
+                .map(|(name, data_type, dims)| ModelOutput { name, data_type, dims })
+                .collect(),
+        };
+        Ok(ModelConfigResponse { config: Some(config) }.into())
+    }
+
+    async fn repository_index(
+        &self,
+        request: Request<RepositoryIndexRequest>,
+    ) -> Answer<RepositoryIndexResponse> {
+        let catalog = self.engine.catalog.snapshot();
+        let entry = |name: String| {
+            let ready = Model::is_ready(&catalog, &name, "");
+            let state = if ready { "READY" } else { "UNAVAILABLE" }.into();
+            (ready || !request.get_ref().ready).then(|| ModelIndex {
+                name,
+                version: VERSION.into(),
+                state,
+            })
+        };
+        let models = Model::names(&catalog).into_iter().filter_map(entry).collect();
+        Ok(RepositoryIndexResponse { models }.into())
+    }
+
+    async fn system_shared_memory_status(
+        &self,
+        request: Request<SystemSharedMemoryStatusRequest>,
+    ) -> Answer<SystemSharedMemoryStatusResponse> {
+        let (wanted, mut reply) =
+            (&request.get_ref().name, SystemSharedMemoryStatusResponse::default());
+        let all = self.engine.regions()?.all();
+        for region in all.iter().filter(|region| wanted.is_empty() || region.name == *wanted) {
+            let (name, key) = (region.name.clone(), region.key.clone());
+            let status = RegionStatus { name, key, offset: region.offset, byte_size: region.size };
+            reply.regions.insert(region.name.clone(), status);
+        }
+        if !wanted.is_empty() && reply.regions.is_empty() {
+            return Err(error!(NotFound, "there is no region {}", quoted(wanted)).into());
+        }
+        Ok(reply.into())
+    }
+
+    async fn system_shared_memory_register(
+        &self,
+        request: Request<SystemSharedMemoryRegisterRequest>,
+    ) -> Answer<SystemSharedMemoryRegisterResponse> {
+        let SystemSharedMemoryRegisterRequest { name, key, offset, byte_size } = request.get_ref();
+        self.engine.regions()?.register(name, key, *offset, *byte_size)?;
+        Ok(Response::new(Default::default()))
+    }
+
+    /// Clients clear their regions before they start, so having none to forget is no error.
+    async fn system_shared_memory_unregister(
+        &self,
+        request: Request<SystemSharedMemoryUnregisterRequest>,
+    ) -> Answer<SystemSharedMemoryUnregisterResponse> {
+        let name = &request.get_ref().name;
+        if let Ok(regions) = self.engine.regions() {
+            regions.forget(|each| name.is_empty() || each == name);
+        }
+        Ok(Response::new(Default::default()))
+    }
+
+    async fn cuda_shared_memory_unregister(
+        &self,
+        _: Request<CudaSharedMemoryUnregisterRequest>,
+    ) -> Answer<CudaSharedMemoryUnregisterResponse> {
+        Ok(Response::new(Default::default()))
+    }
+}
