@@ -193,7 +193,7 @@ fn many_columns_keep_within_their_buffers() {
 #[test]
 fn large_splits_into_narrow_columns_keep_within_their_buffers() {
     let (mut generator, cpu) = (Generator::new(27), tuned_for(Family::SapphireRapids, u64::MAX));
-    // A third of each is still large enough for its lanes to be asked for.
+    // A third of each is still large enough for its lanes to be prefetched.
     for (dtype, rows, columns) in [
         (Dtype::Uint8, 40_001, 41),
         (Dtype::Float16, 6007, 133),

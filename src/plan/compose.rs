@@ -15,15 +15,8 @@ struct Run {
 impl Run {
     fn clipped(self, to: &Range<u64>) -> Self {
         let dst_row = self.dst_row.max(to.start);
-        let source = match self.source {
-            SpanSource::From(row) => SpanSource::From(row + (dst_row - self.dst_row)),
-            other => other,
-        };
-        Self {
-            dst_row,
-            rows: (self.dst_row + self.rows).min(to.end).saturating_sub(dst_row),
-            source,
-        }
+        let rows = (self.dst_row + self.rows).min(to.end).saturating_sub(dst_row);
+        Self { dst_row, rows, source: self.source.after(dst_row - self.dst_row) }
     }
 }
 
@@ -80,8 +73,7 @@ impl Composition<'_> {
                 index.extend(outer.iter().map(|&row| *inner.get(row as usize).unwrap_or(&BLANK)));
             }
             (_, Rows::Index { dst_first: 0, index: inner }) => {
-                for Run { rows, source, .. } in (0..self.outer.runs()).map(|at| self.outer.run(at))
-                {
+                for Run { rows, source, .. } in self.outer.all_runs() {
                     let end = index.len() + rows as usize;
                     match source {
                         SpanSource::From(row) => {
@@ -105,7 +97,7 @@ impl Composition<'_> {
 
     /// Gives the result's runs in order.
     fn walk(&self, mut each: impl FnMut(Run)) {
-        for outer in (0..self.outer.runs()).map(|at| self.outer.run(at)) {
+        for outer in self.outer.all_runs() {
             match outer.source {
                 SpanSource::Blank if self.keep_blanks => each(outer),
                 SpanSource::Blank => {}
@@ -131,9 +123,7 @@ impl Composition<'_> {
 impl RowMap {
     /// A map that writes only the rows that this one leaves blank.
     pub fn blanks(&self) -> Self {
-        let blank = || {
-            (0..self.runs()).map(|at| self.run(at)).filter(|run| run.source == SpanSource::Blank)
-        };
+        let blank = || self.all_runs().filter(|run| run.source == SpanSource::Blank);
         let mut spans = Spans::with_capacity(blank().count());
         for run in blank() {
             spans.skip_to(run.dst_row);
@@ -175,16 +165,15 @@ impl RowMap {
                 (*dst_first, self.steps(), SpanSource::From(*src_first))
             }
             Rows::Index { dst_first, index } => {
-                let source = if index[at] == BLANK {
-                    SpanSource::Blank
-                } else {
-                    SpanSource::From(index[at])
-                };
-                (dst_first + at as u64, 1, source)
+                (dst_first + at as u64, 1, SpanSource::of_entry(index[at]))
             }
             Rows::Spans(spans) => (spans[at].dst_row, spans[at].rows, spans[at].source),
         };
         Run { dst_row, rows, source }
+    }
+
+    fn all_runs(&self) -> impl Iterator<Item = Run> {
+        (0..self.runs()).map(|at| self.run(at))
     }
 
     /// The parts of its runs that write these rows.

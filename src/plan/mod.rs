@@ -7,21 +7,21 @@
 //! ```
 
 mod compose;
+mod interleave;
 mod moves;
 mod pattern;
 mod rows;
 mod tiling;
-mod weave;
 
 use std::sync::Arc;
 
 pub use compose::Composition;
+pub use interleave::{Direction, Interleave, Unit};
 pub use moves::{Loop, MAX_LOOPS, Move, Place};
 pub use pattern::{Fill, Pass, Pattern, Primitive};
 pub use rows::{BLANK, RowMap, Rows, Span, SpanSource, Spans};
 use smallvec::SmallVec;
 pub use tiling::{Part, Share};
-pub use weave::{Direction, Unit, Weave};
 
 use crate::error::{Result, ensure, error};
 

@@ -39,6 +39,21 @@ pub enum SpanSource {
     Blank,
 }
 
+impl SpanSource {
+    /// The source that an entry of an index stands for.
+    pub fn of_entry(row: u64) -> Self {
+        if row == BLANK { Self::Blank } else { Self::From(row) }
+    }
+
+    /// The source of what is left after some rows.
+    pub(super) fn after(self, rows: u64) -> Self {
+        match self {
+            Self::From(row) => Self::From(row + rows),
+            other => other,
+        }
+    }
+}
+
 /// Rows, and how far they reach on each side. A reach that overflows saturates, and then fails
 /// the plan's bounds check.
 #[derive(Clone, Debug)]
@@ -117,10 +132,7 @@ impl Span {
                 first_step,
                 rows: (span.first_step + span.rows).min(steps.end) - first_step,
                 dst_row: span.dst_row + skipped,
-                source: match span.source {
-                    SpanSource::From(row) => SpanSource::From(row + skipped),
-                    other => other,
-                },
+                source: span.source.after(skipped),
             }
         })
     }

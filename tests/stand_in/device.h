@@ -62,7 +62,7 @@ static unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { r
 #define __launch_bounds__(...)
 #define __shared__ static thread_local
 #define CHECK_GLOBAL(address, bytes_, alignment) check_global(address, bytes_, alignment)
-#define CHECK_SHARED(address, bytes, start) check_within(address, bytes, bytes, start, WEAVE_TILE_BYTES)
+#define CHECK_SHARED(address, bytes, start) check_within(address, bytes, bytes, start, INTERLEAVE_TILE_BYTES)
 #include "../../src/backend/cuda/kernel.cu"
 
 static void run_thread() { run_tasks(launch.base, launch.tasks, launch.task_count); }

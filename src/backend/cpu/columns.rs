@@ -1,36 +1,36 @@
-//! Copies the columns of the same rows, tile by tile, asking for memory ahead of its use.
+//! Copies the columns of the same rows, tile by tile, prefetching as it goes.
 //!
 //! Most hardware cannot follow dozens of lanes at once, nor a wide side that is written a column at a
-//! time. So each column's turn also asks for a later column's lane, and for its share of the next
+//! time. So each column's turn also prefetches a later column's lane, and its share of the next
 //! tile's wide rows.
 #![allow(unsafe_code)]
 
 use super::{
-    Isa,
+    prefetch::{self, L1, L2},
     runs::{self, Strided},
+    shuffles::Vector,
 };
 use crate::plan::Direction;
 
+/// How many rows of a column are joined in one turn: few, unless that would be only a few bytes.
+pub const SHORT_TURN: usize = 4;
+pub const LONG_TURN: usize = 16;
+
 /// How a pass of plain columns is walked.
-#[derive(Clone, Copy)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX2 reads some"))]
 pub struct Shape {
     pub direction: Direction,
+    pub wide_stride: usize,
     pub tile_rows: usize,
-    /// How many columns ahead a lane is asked for. A few lanes are left to the hardware, and their
+    /// How many columns ahead a lane is prefetched. A few lanes are left to the hardware, and their
     /// tiles are so small that the next one is wanted in the first-level cache.
     pub lookahead: Option<usize>,
     /// Whether two tiles of wide rows fit the second-level cache.
     pub prefetch_wide: bool,
     /// Set for a join whose lanes, however many, are left to the hardware.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX2 takes turns"))]
-    pub turns: Option<Turns>,
-}
-
-/// How many rows of a column are joined at a time: few, unless that would be only a few bytes.
-#[derive(Clone, Copy)]
-pub enum Turns {
-    Short = 4,
-    Long = 16,
+    pub turn_rows: Option<usize>,
+    /// Empty unless the columns fill rows short enough for byte shuffles.
+    pub shuffles: Vec<Vector>,
 }
 
 /// One move's first row.
@@ -42,30 +42,9 @@ pub struct Column {
 }
 
 /// Every column's `rows` runs must be valid: end to end in its lane, and `wide_stride` apart.
-pub unsafe fn copy(isa: Isa, shape: Shape, columns: &[Column], wide_stride: usize, rows: usize) {
-    // SAFETY: an `Isa` has AVX2 only where it was detected; the caller vouches for the columns.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        if isa.has_avx2() {
-            use super::avx2::{self, join_by_turns};
-            return match shape.turns.filter(|&turns| rows >= turns as usize) {
-                Some(Turns::Short) => {
-                    join_by_turns::<{ Turns::Short as usize }>(columns, wide_stride, rows)
-                }
-                Some(Turns::Long) => {
-                    join_by_turns::<{ Turns::Long as usize }>(columns, wide_stride, rows)
-                }
-                None => avx2::columns(shape, columns, wide_stride, rows),
-            };
-        }
-        let _ = isa;
-        by_tiles(shape, columns, wide_stride, rows);
-    }
-}
-
 #[inline(always)]
-pub(super) unsafe fn by_tiles(shape: Shape, columns: &[Column], wide_stride: usize, rows: usize) {
-    let Shape { direction, tile_rows, lookahead, prefetch_wide, .. } = shape;
+pub unsafe fn by_tiles(shape: &Shape, columns: &[Column], rows: usize) {
+    let Shape { direction, wide_stride, tile_rows, lookahead, prefetch_wide, .. } = *shape;
     let (mut later, mut later_row) = lookahead
         .map_or((0, rows), |ahead| (ahead % columns.len(), ahead / columns.len() * tile_rows));
     for row in (0..rows).step_by(tile_rows) {
@@ -74,20 +53,16 @@ pub(super) unsafe fn by_tiles(shape: Shape, columns: &[Column], wide_stride: usi
         for &Column { lane, wide, width } in columns {
             if later_row < rows {
                 let Column { lane, width, .. } = columns[later];
-                let start = lane.wrapping_add(later_row * width);
-                (0..count * width)
-                    .step_by(64)
-                    .for_each(|at| runs::prefetch(start.wrapping_add(at)));
+                prefetch::lines::<L1>(lane.wrapping_add(later_row * width), count * width);
                 later += 1;
                 if later == columns.len() {
                     (later, later_row) = (0, later_row + tile_rows);
                 }
             }
             if prefetch_wide && row + tile_rows < rows {
-                let lines = (0..count * width).step_by(64).map(|at| next_tile.wrapping_add(at));
                 match lookahead {
-                    Some(_) => lines.for_each(|line| runs::prefetch_far(line)),
-                    None => lines.for_each(|line| runs::prefetch(line)),
+                    Some(_) => prefetch::lines::<L2>(next_tile, count * width),
+                    None => prefetch::lines::<L1>(next_tile, count * width),
                 }
                 next_tile = next_tile.wrapping_add(count * width);
             }

@@ -9,37 +9,37 @@ use std::{ops::Range, ptr};
 use smallvec::SmallVec;
 
 use super::{
-    Cpu, Family, Tuning,
-    columns::{self, Column},
-    runs::{self, Indexed, Mode, Strided},
-    shuffles::Vector,
-    weave::{self, Grid, Spaced},
+    columns::{Column, Shape},
+    dispatch,
+    grid::{Grid, Spaced},
+    isa::Mode,
+    runs::{Indexed, Strided},
+    tuning::Tuning,
 };
 use crate::{
     backend::Work,
     plan::{
-        BLANK, Direction, Loop, MAX_LOOPS, Move, Part, Pass, Place, Rows, Share, Span, SpanSource,
-        Unit, Weave,
+        Direction, Interleave, Loop, MAX_LOOPS, Move, Part, Pass, Place, Rows, Share, Span,
+        SpanSource, Unit,
     },
 };
 
 /// The lanes whose pointers are worked out at a time.
 const LANE_GROUP: usize = 128;
 
-pub(super) fn run(cpu: &Cpu, work: &Work<Tuning>, part: &Part) {
+pub(super) fn run(mode: Mode, work: &Work<Tuning>, part: &Part) {
     let plan = work.plan();
-    let mode = Mode { isa: cpu.isa, streaming: plan.moved_bytes() >= cpu.streaming_bytes };
     for index in part.passes.clone() {
         let (pass, map) = plan.pass(index);
         let schedule = &plan.tuning().passes[index];
         let walker = Walker { work, pass, mode, share: part.share };
         let (mut first, end) = (part.steps.start, part.steps.end.min(map.steps()));
-        if let (Some(shape), Rows::Range { src_first, dst_first }) = (schedule.columns, map.rows())
+        if let (Some(shape), Rows::Range { src_first, dst_first }) = (&schedule.columns, map.rows())
             && end > first + 1
         {
             let (src_row, dst_row) = (src_first + first, dst_first + first);
             // SAFETY: these steps are within the map that the pass was checked with.
-            unsafe { walker.columns(shape, &schedule.shuffles, src_row, dst_row, end - first) };
+            unsafe { walker.columns(shape, src_row, dst_row, end - first) };
             continue;
         }
         while first < end {
@@ -58,9 +58,8 @@ pub(super) fn run(cpu: &Cpu, work: &Work<Tuning>, part: &Part) {
             }
         }
     }
-    #[cfg(target_arch = "x86_64")]
     if mode.streaming {
-        super::avx2::fence();
+        dispatch::fence();
     }
 }
 
@@ -74,15 +73,13 @@ struct Walker<'a> {
 
 impl Walker<'_> {
     fn src(&self, place: &Place, row: u64) -> *const u8 {
-        self.work.inputs[place.slot]
-            .as_ptr()
-            .wrapping_add((place.offset + row * place.row_stride) as usize)
+        let start = self.work.inputs[place.slot].as_ptr();
+        start.wrapping_add((place.offset + row * place.row_stride) as usize)
     }
 
     fn dst(&self, place: &Place, row: u64) -> *mut u8 {
-        self.work
-            .output_start(place.slot)
-            .wrapping_add((place.offset + row * place.row_stride) as usize)
+        let start = self.work.output_start(place.slot);
+        start.wrapping_add((place.offset + row * place.row_stride) as usize)
     }
 
     #[inline(always)]
@@ -92,17 +89,13 @@ impl Walker<'_> {
         // SAFETY: each call gets the rows that the map gives for these steps.
         unsafe {
             match (unit, rows) {
-                (Unit::Weave(weave), Rows::Range { src_first, dst_first }) => {
-                    self.weave(weave, src_first + steps.start, dst_first + steps.start, count);
+                (Unit::Interleave(found), Rows::Range { src_first, dst_first }) => {
+                    self.interleave(found, src_first + steps.start, dst_first + steps.start, count);
                 }
-                (Unit::Weave(_), _) => unreachable!("only a ranged pass has weaves"),
+                (Unit::Interleave(_), _) => unreachable!("only a ranged pass has interleaves"),
                 (Unit::Single(at), Rows::Range { src_first, dst_first }) => {
-                    self.span(
-                        &moves[*at],
-                        SpanSource::From(src_first + steps.start),
-                        dst_first + steps.start,
-                        count,
-                    );
+                    let source = SpanSource::From(src_first + steps.start);
+                    self.span(&moves[*at], source, dst_first + steps.start, count);
                 }
                 (Unit::Single(at), Rows::Spans(spans)) => {
                     for span in Span::clip(spans, steps) {
@@ -110,11 +103,8 @@ impl Walker<'_> {
                     }
                 }
                 (Unit::Single(at), Rows::Index { dst_first, index }) => {
-                    self.gather(
-                        &moves[*at],
-                        &index[steps.start as usize..steps.end as usize],
-                        dst_first + steps.start,
-                    );
+                    let index = &index[steps.start as usize..steps.end as usize];
+                    self.gather(&moves[*at], index, dst_first + steps.start);
                 }
             }
         }
@@ -133,17 +123,12 @@ impl Walker<'_> {
                     dst_stride: each.dst.row_stride as usize,
                     index,
                     fill: self.pass.fill(),
-                    asks_for_places: self.mode.isa.family != Family::Other,
+                    prefetches_for_write: self.mode.isa.profile().gather_prefetches_for_write,
                 };
-                return runs::copy(self.mode, walk, each.run_bytes as usize);
+                return dispatch::copy(self.mode, walk, each.run_bytes as usize);
             }
             for (dst_row, &row) in (dst_row..).zip(index) {
-                self.span(
-                    each,
-                    if row == BLANK { SpanSource::Blank } else { SpanSource::From(row) },
-                    dst_row,
-                    1,
-                );
+                self.span(each, SpanSource::of_entry(row), dst_row, 1);
             }
         }
     }
@@ -182,8 +167,8 @@ impl Walker<'_> {
         // SAFETY: the caller vouches for the runs.
         unsafe {
             match walk.src.is_null() {
-                true => runs::fill_each(self.mode, self.pass.fill(), walk, bytes),
-                false => runs::copy(self.mode, walk, bytes),
+                true => dispatch::fill_each(self.mode, self.pass.fill(), walk, bytes),
+                false => dispatch::copy(self.mode, walk, bytes),
             }
         }
     }
@@ -236,32 +221,21 @@ impl Walker<'_> {
         // SAFETY: every arm visits exactly the runs that the loops describe.
         unsafe {
             match *loops {
-                [] => {
-                    self.runs(Strided { src, src_stride: 0, dst, dst_stride: 0, count: 1 }, bytes)
-                }
+                [] => self.runs(Strided::once(src, dst), bytes),
                 [Loop { count, src_stride, dst_stride }] => {
                     let (src_stride, dst_stride) = (src_stride as usize, dst_stride as usize);
-                    self.runs(
-                        Strided { src, src_stride, dst, dst_stride, count: count as usize },
-                        bytes,
-                    );
+                    let walk = Strided { src, src_stride, dst, dst_stride, count: count as usize };
+                    self.runs(walk, bytes);
                 }
                 [along_src, along_dst] if transpose => {
-                    weave::transpose(
-                        self.mode,
-                        grid(along_src, along_dst, src.cast_mut(), dst, bytes),
-                    );
+                    let grid = grid(along_src, along_dst, src.cast_mut(), dst, bytes);
+                    dispatch::transpose(self.mode, grid);
                 }
                 [outer, ref inner @ ..] => {
                     for turn in 0..outer.count {
+                        let src = advance(src, turn * outer.src_stride);
                         let dst = dst.add((turn * outer.dst_stride) as usize);
-                        self.nest(
-                            inner,
-                            advance(src, turn * outer.src_stride),
-                            dst,
-                            bytes,
-                            transpose,
-                        );
+                        self.nest(inner, src, dst, bytes, transpose);
                     }
                 }
             }
@@ -286,38 +260,19 @@ impl Walker<'_> {
             width: join.run_bytes as usize,
         };
         // SAFETY: the grid's runs are one move's, and the rest of its wide rows the other's.
-        unsafe { weave::join_padded(self.mode, grid) };
+        unsafe { dispatch::join_padded(self.mode, grid) };
     }
 
     /// For more than one step, which is never cut into shares.
-    unsafe fn columns(
-        &self,
-        shape: columns::Shape,
-        shuffles: &[Vector],
-        src_row: u64,
-        dst_row: u64,
-        rows: u64,
-    ) {
-        let moves = self.pass.moves();
+    unsafe fn columns(&self, shape: &Shape, src_row: u64, dst_row: u64, rows: u64) {
         let column = |each: &Move| {
             let (lane, wide) = self.ends(each, shape.direction, src_row, dst_row);
             Column { lane, wide, width: each.run_bytes as usize }
         };
-        let all: SmallVec<[Column; 32]> = moves.iter().map(column).collect();
-        let Some((_, wide)) = shape.direction.sides(&moves[0]) else {
-            unreachable!("columns have lanes")
-        };
-        let (isa, rows) = (self.mode.isa, rows as usize);
-        // SAFETY: the columns' runs are exactly those of these moves in these rows, and the shuffles
-        // are this pass's.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            if isa.has_avx2() && !shuffles.is_empty() && rows >= 2 * super::shuffles::BLOCK {
-                return super::avx2::shuffle(shuffles, &all, rows);
-            }
-            let _ = shuffles;
-            columns::copy(isa, shape, &all, wide.row_stride as usize, rows);
-        }
+        let all: SmallVec<[Column; 32]> = self.pass.moves().iter().map(column).collect();
+        // SAFETY: the columns' runs are exactly those of these moves in these rows, and the shape
+        // is this pass's.
+        unsafe { dispatch::columns(self.mode.isa, shape, &all, rows as usize) };
     }
 
     /// A move's first run in these rows, on the lane side and on the wide side.
@@ -332,29 +287,26 @@ impl Walker<'_> {
         direction.orient(src.cast_mut(), self.dst(&each.dst, dst_row))
     }
 
-    unsafe fn weave(&self, weave: &Weave, src_row: u64, dst_row: u64, rows: u64) {
+    unsafe fn interleave(&self, interleave: &Interleave, src_row: u64, dst_row: u64, rows: u64) {
         // Narrow columns are too little to share, so the first share of a step takes them all.
         if self.share.range(1).is_empty() {
             return;
         }
-        let ends = |each| self.ends(each, weave.direction, src_row, dst_row);
+        let ends = |each| self.ends(each, interleave.direction, src_row, dst_row);
         let mut lanes = [ptr::null_mut(); LANE_GROUP];
-        for group in self.pass.moves()[weave.moves.clone()].chunks(LANE_GROUP) {
+        for group in self.pass.moves()[interleave.moves.clone()].chunks(LANE_GROUP) {
             lanes.iter_mut().zip(group).for_each(|(lane, each)| *lane = ends(each).0);
-            let Some((_, wide)) = weave.direction.sides(&group[0]) else {
-                unreachable!("a weave has lanes")
-            };
             let grid = Grid {
-                direction: weave.direction,
+                direction: interleave.direction,
                 lanes: &lanes[..group.len()],
                 lane_count: group.len(),
                 wide: ends(&group[0]).1,
-                wide_stride: wide.row_stride as usize,
+                wide_stride: interleave.wide_stride as usize,
                 rows: rows as usize,
                 width: group[0].run_bytes as usize,
             };
             // SAFETY: the grid's runs are exactly those of these moves in these rows.
-            unsafe { weave::transpose(self.mode, grid) };
+            unsafe { dispatch::transpose(self.mode, grid) };
         }
     }
 }

@@ -3,26 +3,26 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod columns;
+mod dispatch;
 mod execute;
+mod family;
+mod grid;
 mod isa;
-#[cfg(target_arch = "x86_64")]
-mod pixels;
+mod prefetch;
 mod runs;
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX2 runs them"))]
 mod shuffles;
-#[cfg(target_arch = "x86_64")]
-mod streams;
-#[cfg(target_arch = "x86_64")]
-mod transposes;
 mod tuning;
-mod weave;
 
 use std::time::Instant;
 
-pub use isa::{Family, Isa};
-pub use runs::copy_past_cache;
+pub use dispatch::copy_past_cache;
+#[cfg(test)]
+pub use family::Family;
+pub use isa::Isa;
 pub use tuning::Tuning;
 
+use self::isa::Mode;
 use super::{Backend, Task, Work, Worker};
 use crate::{
     error::Result,
@@ -38,7 +38,7 @@ const PART_BYTES: u64 = 1 << 20;
 pub struct Cpu {
     pub isa: Isa,
     /// Outputs of this size or more are written past the cache, which they would only flush, or where
-    /// that is slow, asked for ahead of their writing.
+    /// that is slow, prefetched before they are written.
     pub streaming_bytes: u64,
     pub part_bytes: u64,
 }
@@ -46,13 +46,8 @@ pub struct Cpu {
 impl Cpu {
     pub fn detect() -> Self {
         let isa = Isa::detect();
-        Self {
-            isa,
-            // A copy that asks ahead leaves its output in cache, and so can be used sooner.
-            streaming_bytes: isa::last_level_cache_bytes()
-                / if isa.streams_slowly() { 16 } else { 8 },
-            part_bytes: PART_BYTES,
-        }
+        let streaming_bytes = isa::last_level_cache_bytes() / isa.profile().large_output_divisor;
+        Self { isa, streaming_bytes, part_bytes: PART_BYTES }
     }
 
     /// Roughly the plan's time, as the bytes that a plain copy would move meanwhile.
@@ -79,7 +74,7 @@ impl Backend for Cpu {
     }
 
     fn tune(&self, pattern: &Pattern) -> Tuning {
-        Tuning::new(self.isa, pattern)
+        Tuning::new(self.isa.profile(), pattern)
     }
 }
 
@@ -87,7 +82,8 @@ impl Worker<Tuning> for Cpu {
     fn run(&mut self, batch: &mut [Task<'_, Tuning>]) -> Result<()> {
         let mut start = Instant::now();
         for task in batch {
-            execute::run(self, task.work, &task.part);
+            let streaming = task.work.plan().moved_bytes() >= self.streaming_bytes;
+            execute::run(Mode { isa: self.isa, streaming }, task.work, &task.part);
             let end = Instant::now();
             task.kernel_time = end - start;
             start = end;

@@ -1,7 +1,7 @@
 //! Chooses, once for each primitive, how its moves are grouped and how many rows make a tile.
 
-use super::{Family, Isa, columns, shuffles};
-use crate::plan::{Direction, Fill, Move, Pass, Pattern, Place, Unit};
+use super::{columns, family::Profile, shuffles};
+use crate::plan::{Direction, Fill, Interleave, Move, Pass, Pattern, Place, Unit};
 
 /// A tile's wide rows stay in the first-level cache while every move visits them.
 const TILE_BYTES: u64 = 16 << 10;
@@ -11,13 +11,11 @@ const LANE_BYTES: u64 = 512;
 const MAX_TILE_BYTES: u64 = 256 << 10;
 /// The hardware follows runs of this mean length by itself, and they can be written past the cache.
 const LONG_RUN_BYTES: u64 = 512;
-/// Plain columns ask for the next tile while they copy one, and so take smaller tiles.
+/// Plain columns prefetch the next tile while they copy one, and so take smaller tiles.
 const COLUMN_TILE_BYTES: u64 = 4 << 10;
 /// The hardware follows the lanes of this many columns by itself, if their turns are short.
 const FEW_COLUMNS: usize = 4;
-/// Where the hardware follows many more, a join of this many gains by short turns of a constant length.
-const MANY_COLUMNS: usize = 9;
-/// How far ahead of their copying the lanes of plain columns are asked for.
+/// How far ahead of their copying the lanes of plain columns are prefetched.
 const LOOKAHEAD_BYTES: u64 = 2048;
 
 pub struct Tuning {
@@ -31,55 +29,42 @@ pub(super) struct Schedule {
     pub tile_steps: u64,
     /// Set if the moves are all neighbouring columns, and no vector transposition suits them.
     pub columns: Option<columns::Shape>,
-    /// Empty unless those columns fill rows short enough for byte shuffles.
-    pub shuffles: Vec<shuffles::Vector>,
 }
 
 impl Tuning {
-    pub(super) fn new(isa: Isa, pattern: &Pattern) -> Self {
-        Self { passes: pattern.passes().iter().map(|pass| schedule(isa, pass)).collect() }
+    pub(super) fn new(profile: Profile, pattern: &Pattern) -> Self {
+        Self { passes: pattern.passes().iter().map(|pass| schedule(profile, pass)).collect() }
     }
 }
 
-fn schedule(isa: Isa, pass: &Pass) -> Schedule {
+fn schedule(profile: Profile, pass: &Pass) -> Schedule {
     let mut units = pass.units(|first, lane| lane == first && matches!(lane, 1 | 2 | 4 | 8));
     let is_padded = ends_in_padded_block(pass);
     if is_padded {
-        // Moves with loops are in no weave, so each is a unit.
+        // Moves with loops are in no interleave, so each is a unit.
         units.truncate(units.len() - 2);
     }
     // A lone unit shares its rows with no other, so it gains nothing from tiles. Long runs are read
-    // up to twice as fast from one source at a time, except by the copy that asks ahead for both
+    // up to twice as fast from one source at a time, except by the copy that prefetches both
     // sides, which needs its destination in order.
     let is_lone = units.len() + usize::from(is_padded) <= 1;
-    if is_lone || (joins_long_runs(pass) && !isa.streams_slowly()) {
-        let tile_steps = u64::MAX;
-        return Schedule { units, is_padded, tile_steps, columns: None, shuffles: Vec::new() };
+    if is_lone || (joins_long_runs(pass) && profile.streaming_stores) {
+        return Schedule { units, is_padded, tile_steps: u64::MAX, columns: None };
     }
-    let (moves, step_bytes) = (pass.moves(), pass.step_bytes());
+    let moves = pass.moves();
     let fills_vectors = |unit: &Unit| match unit {
-        Unit::Weave(weave) => weave.moves.len() as u64 * moves[weave.moves.start].run_bytes >= 32,
+        Unit::Interleave(all) => all.moves.len() as u64 * moves[all.moves.start].run_bytes >= 32,
         Unit::Single(_) => false,
     };
     let columns = match &pass.units(|_, lane| lane <= TILE_BYTES)[..] {
-        [Unit::Weave(all)]
+        [Unit::Interleave(all)]
             if mean_run(pass) < LONG_RUN_BYTES && !units.iter().any(fills_vectors) =>
         {
-            Some(column_shape(isa, pass, all.direction))
+            Some(column_shape(profile, pass, all))
         }
         _ => None,
     };
-    let is_short = |shape: &columns::Shape| {
-        let packed = |(_, wide): (_, Place)| wide.row_stride == step_bytes;
-        step_bytes <= shuffles::MAX_ROW_BYTES as u64
-            && shape.direction.sides(&moves[0]).is_some_and(packed)
-    };
-    let shuffles = columns.filter(is_short).map_or_else(Vec::new, |shape| {
-        let widths: Vec<usize> = moves.iter().map(|each| each.run_bytes as usize).collect();
-        shuffles::for_block(shape.direction, &widths)
-    });
-    let tile_steps = tile_steps(pass, TILE_BYTES, LANE_BYTES);
-    Schedule { units, is_padded, tile_steps, columns, shuffles }
+    Schedule { units, is_padded, tile_steps: tile_steps(pass, TILE_BYTES, LANE_BYTES), columns }
 }
 
 /// Whether the last move but one joins planes of channels into the start of each pixel, and the last
@@ -114,25 +99,33 @@ fn tile_steps(pass: &Pass, wide_bytes: u64, lane_bytes: u64) -> u64 {
     wanted.next_power_of_two().min(1 << (MAX_TILE_BYTES / pass.step_bytes()).max(1).ilog2())
 }
 
-fn column_shape(isa: Isa, pass: &Pass, direction: Direction) -> columns::Shape {
+fn column_shape(profile: Profile, pass: &Pass, all: &Interleave) -> columns::Shape {
+    let Interleave { direction, wide_stride, .. } = *all;
     let is_few = pass.moves().len() <= FEW_COLUMNS;
     let rows = match is_few {
         true => tile_steps(pass, COLUMN_TILE_BYTES / 2, 0),
         false => tile_steps(pass, COLUMN_TILE_BYTES, LANE_BYTES),
     };
     let lookahead = (LOOKAHEAD_BYTES / (rows * mean_run(pass))).max(1) as usize;
-    let takes_turns = isa.family == Family::SapphireRapids
-        && direction == Direction::Join
-        && pass.moves().len() >= MANY_COLUMNS
+    let takes_turns = direction == Direction::Join
+        && profile.min_columns_for_turns.is_some_and(|least| pass.moves().len() >= least)
         && pass.step_bytes() <= TILE_BYTES;
+    let suits_shuffles =
+        wide_stride == pass.step_bytes() && wide_stride <= shuffles::MAX_ROW_BYTES as u64;
+    let shuffles = suits_shuffles.then(|| {
+        let widths: Vec<usize> = pass.moves().iter().map(|each| each.run_bytes as usize).collect();
+        shuffles::for_block(direction, &widths)
+    });
     columns::Shape {
         direction,
+        wide_stride: wide_stride as usize,
         tile_rows: rows as usize,
         lookahead: (!is_few).then_some(lookahead),
         prefetch_wide: rows > 1,
-        turns: takes_turns.then(|| match mean_run(pass) {
-            ..32 => columns::Turns::Long,
-            _ => columns::Turns::Short,
+        turn_rows: takes_turns.then(|| match mean_run(pass) {
+            ..32 => columns::LONG_TURN,
+            _ => columns::SHORT_TURN,
         }),
+        shuffles: shuffles.unwrap_or_default(),
     }
 }

@@ -4,7 +4,7 @@
 //! goes in pieces, with the host working on one window while the bus works on the other.
 #![allow(unsafe_code)]
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use super::{
     driver::{Context, DeviceMemory, Event, PinnedMemory, Result, Stream},
@@ -45,10 +45,8 @@ impl Channel {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         let event = || Event::new(context);
         let window = || -> Result<Window> {
-            Ok(Window {
-                memory: PinnedMemory::new(context, WINDOW_BYTES as usize)?,
-                idle: event()?,
-            })
+            let memory = PinnedMemory::new(context, WINDOW_BYTES as usize)?;
+            Ok(Window { memory, idle: event()? })
         };
         Ok(Self {
             stream: Stream::new(context)?,
@@ -64,24 +62,15 @@ impl Channel {
         memory: &DeviceMemory,
         outputs: &mut [(u64, &mut [u8])],
     ) -> Result<Times> {
-        let times = self.cross(image, memory, outputs);
-        // After a failure, what was already queued must not outlive the memory that it uses.
-        if times.is_err() {
-            self.stream.wait()?;
+        let crossed = self
+            .upload(image.segments(), image.upload_start, memory)
+            .and_then(|()| self.launch(image, memory))
+            .and_then(|()| self.download(memory, image.upload_start, outputs))
+            .and_then(|()| self.marks[3].wait());
+        if let Err(cause) = crossed {
+            // What was already queued must not outlive the memory that it uses.
+            return self.stream.wait().and(Err(cause));
         }
-        times
-    }
-
-    fn cross(
-        &mut self,
-        image: &Image<'_>,
-        memory: &DeviceMemory,
-        outputs: &mut [(u64, &mut [u8])],
-    ) -> Result<Times> {
-        self.upload(image.segments(), image.upload_start, memory)?;
-        self.launch(image, memory)?;
-        self.download(memory, image.upload_start, outputs)?;
-        self.marks[3].wait()?;
         let [before, launched, done, after] = &self.marks;
         Ok(Times {
             upload: launched.since(before)?,
@@ -113,7 +102,7 @@ impl Channel {
         [from, to]: &[DeviceMemory; 2],
     ) -> Result<(Duration, Duration)> {
         // SAFETY: the copies are waited for below, while both buffers are still borrowed.
-        let copy = |stream: &Stream| unsafe { stream.copy(from, to, to.bytes) };
+        let copy = |stream: &Stream| unsafe { stream.copy(from, to) };
         copy(&self.stream)?;
         self.launch(image, memory)?;
         copy(&self.stream)?;
@@ -171,19 +160,13 @@ impl Channel {
         mut outputs: &mut [(u64, &mut [u8])],
     ) -> Result<()> {
         let pieces = end.div_ceil(WINDOW_BYTES);
-        // Each turn asks for one piece, then empties the one before while that crosses.
+        // Each turn queues one piece, then empties the one before while that crosses.
         for piece in 0..=pieces {
             if piece < pieces {
                 let (window, start) = (&self.windows[piece as usize % 2], piece * WINDOW_BYTES);
+                let bytes = WINDOW_BYTES.min(end - start) as usize;
                 // SAFETY: the host next touches this window through `Window::host`, which waits.
-                unsafe {
-                    self.stream.download(
-                        memory,
-                        start,
-                        &window.memory,
-                        WINDOW_BYTES.min(end - start) as usize,
-                    )?
-                };
+                unsafe { self.stream.download(memory, start, &window.memory, bytes)? };
                 self.stream.record(&window.idle)?;
             }
             if piece + 1 == pieces {
@@ -206,11 +189,7 @@ impl Channel {
 }
 
 /// What the window at `start` shares with some bytes at `offset`, as a range of each.
-fn overlap(
-    start: u64,
-    offset: u64,
-    bytes: usize,
-) -> (std::ops::Range<usize>, std::ops::Range<usize>) {
+fn overlap(start: u64, offset: u64, bytes: usize) -> (Range<usize>, Range<usize>) {
     let within =
         |point: u64, first: u64, length: u64| point.saturating_sub(first).min(length) as usize;
     let length = bytes as u64;

@@ -1,7 +1,7 @@
 //! Encodes one move as a copy task, in the widest words that its real addresses allow.
 
 use super::{
-    image::{Records, Slots, word_bytes},
+    encoder::{Encoder, Slots, word_bytes},
     records::{self, COPY_TILE_WORDS, Divisor, Kind, RowsKind},
 };
 use crate::plan::{BLANK, Fill, Move, RowMap, Rows, Span, SpanSource};
@@ -19,7 +19,7 @@ pub fn span_record(span: &Span) -> records::Span {
 }
 
 /// `rows` is the offset of the map's index or spans, if it has them.
-pub fn add(out: &mut Records, slots: &Slots<'_>, each: &Move, fill: Fill, map: &RowMap, rows: u64) {
+pub fn add(out: &mut Encoder, slots: &Slots<'_>, each: &Move, fill: Fill, map: &RowMap, rows: u64) {
     let (rows_kind, src_row, dst_row) = match *map.rows() {
         Rows::Range { src_first, dst_first } => (RowsKind::Range, src_first, dst_first),
         Rows::Index { dst_first, .. } => (RowsKind::Index, 0, dst_first),

@@ -12,7 +12,7 @@ use cudarc::driver::{
     sys,
 };
 
-use super::{image::Launch, records::THREADS};
+use super::records::{Launch, THREADS};
 
 pub type Result<T> = std::result::Result<T, DriverError>;
 
@@ -55,11 +55,8 @@ impl Context {
         let device = result::device::get(ordinal as i32)?;
         // SAFETY: the device is one that the driver just gave, and the PTX ends in a NUL.
         unsafe {
-            let mut context = Self {
-                device,
-                handle: result::primary_ctx::retain(device)?,
-                kernel: std::ptr::null_mut(),
-            };
+            let handle = result::primary_ctx::retain(device)?;
+            let mut context = Self { device, handle, kernel: std::ptr::null_mut() };
             context.enter()?;
             let module = result::module::load_data(PTX.as_ptr().cast())?;
             context.kernel = result::module::get_function(module, c"run_tasks".into())?;
@@ -157,10 +154,8 @@ impl PinnedMemory {
 
 impl Event {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        Ok(Self {
-            raw: result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT)?,
-            context: Arc::clone(context),
-        })
+        let raw = result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT)?;
+        Ok(Self { raw, context: Arc::clone(context) })
     }
 
     /// Waits for the work before this event's last recording, if there was one.
@@ -180,10 +175,8 @@ impl Event {
 /// must leave it alone, until an event recorded after them has been waited for.
 impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        Ok(Self {
-            raw: result::stream::create(StreamKind::NonBlocking)?,
-            context: Arc::clone(context),
-        })
+        let raw = result::stream::create(StreamKind::NonBlocking)?;
+        Ok(Self { raw, context: Arc::clone(context) })
     }
 
     pub fn wait(&self) -> Result<()> {
@@ -226,16 +219,11 @@ impl Stream {
         }
     }
 
-    pub unsafe fn copy(&self, from: &DeviceMemory, to: &DeviceMemory, bytes: u64) -> Result<()> {
+    /// Fills `to` from the start of `from`.
+    pub unsafe fn copy(&self, from: &DeviceMemory, to: &DeviceMemory) -> Result<()> {
+        let source = from.address(0, to.bytes);
         // SAFETY: both ranges are in bounds, and the caller vouches for their lifetimes.
-        unsafe {
-            result::memcpy_dtod_async(
-                to.address(0, bytes),
-                from.address(0, bytes),
-                bytes as usize,
-                self.raw,
-            )
-        }
+        unsafe { result::memcpy_dtod_async(to.raw, source, to.bytes as usize, self.raw) }
     }
 
     /// `memory` must also hold the image that `launch` came from by the time the kernel starts.

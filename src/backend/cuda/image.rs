@@ -8,21 +8,27 @@
 //! Tables lie elsewhere on the device. The kernel's offsets count from the lowest address that the
 //! batch uses, which puts this stretch at the launch's `origin`.
 
-use bytemuck::Pod;
-
 use super::{
-    Gpu, Tuning, copy,
-    records::{Axis, Divisor, Kind, Task},
-    weave,
+    copy,
+    encoder::{Encoder, Slots},
+    gpu::Gpu,
+    interleave,
+    records::Launch,
 };
 use crate::{
     backend::Work,
-    error::{Result, error},
-    plan::{Loop, Place, Rows, Unit},
+    error::Result,
+    plan::{Rows, Unit},
 };
 
 /// A cache line of the device. It also pads every slot to the 16 bytes that the kernel may read.
 pub const SLOT_ALIGN: u64 = 128;
+
+/// How each pass's moves are grouped. Words and tiles depend on real addresses, so they are chosen
+/// when a batch is encoded.
+pub struct Tuning {
+    pub(super) passes: Vec<Vec<Unit>>,
+}
 
 /// Host bytes, and the offset at which they belong on the device.
 pub type Segment<'a> = (u64, &'a [u8]);
@@ -33,35 +39,10 @@ pub struct Image<'a> {
     pub upload_start: u64,
     /// In order of offset.
     data: Vec<Segment<'a>>,
-    records: Records,
+    records: Encoder,
     pub launch: Launch,
     /// Whether it reads a table, and so holds only for the address that it was made for.
     pub is_anchored: bool,
-}
-
-#[derive(Clone, Copy)]
-pub struct Launch {
-    pub origin: u64,
-    pub tasks: u64,
-    pub task_count: u32,
-    pub tiles: u32,
-}
-
-/// The offsets of one job's slots.
-pub struct Slots<'a> {
-    inputs: &'a [u64],
-    output: u64,
-    output_offsets: &'a [u64],
-}
-
-impl Slots<'_> {
-    pub fn src(&self, place: &Place, row: u64) -> u64 {
-        self.inputs[place.slot] + place.offset + row * place.row_stride
-    }
-
-    pub fn dst(&self, place: &Place, row: u64) -> u64 {
-        self.output + self.output_offsets[place.slot] + place.offset + row * place.row_stride
-    }
 }
 
 impl<'a> Image<'a> {
@@ -103,29 +84,16 @@ impl<'a> Image<'a> {
             }
         }
 
-        let mut records =
-            Records { start: claim(0), origin, bytes: Vec::new(), tasks: Vec::new(), tiles: 0 };
+        let mut records = Encoder::new(origin, claim(0));
         let mut rest = &offsets[..];
         for (work, &output) in batch.zip(&outputs) {
             let inputs;
             (inputs, rest) = rest.split_at(work.inputs.len());
-            let slots = Slots {
-                inputs,
-                output: origin + output,
-                output_offsets: work.plan.output_offsets(),
-            };
-            records.add_plan(work, &slots, &mut rest);
+            let output_offsets = work.plan.output_offsets();
+            let slots = Slots { inputs, output: origin + output, output_offsets };
+            add_plan(&mut records, work, &slots, &mut rest);
         }
-        let tiles = i32::try_from(records.tiles).map_err(|_| {
-            error!(TooLarge, "the job needs more blocks than a GPU launch can have")
-        })?;
-        let tasks = std::mem::take(&mut records.tasks);
-        let launch = Launch {
-            origin,
-            task_count: tasks.len() as u32,
-            tasks: records.table(tasks),
-            tiles: tiles as u32,
-        };
+        let launch = records.finish()?;
         Ok(Self { outputs, upload_start, data, records, launch, is_anchored })
     }
 
@@ -143,72 +111,29 @@ impl<'a> Image<'a> {
     }
 }
 
-/// The kernel's instructions, as they are written.
-pub struct Records {
-    start: u64,
-    origin: u64,
-    bytes: Vec<u8>,
-    tasks: Vec<Task>,
-    tiles: u64,
-}
-
-impl Records {
-    /// `indices` starts with the offsets of this plan's indices, and is moved past them.
-    fn add_plan(&mut self, work: &Work<Tuning>, slots: &Slots<'_>, indices: &mut &[u64]) {
-        for ((pass, map), units) in work.plan.passes().zip(&work.plan.tuning().passes) {
-            let table = match map.rows() {
-                Rows::Range { .. } => 0,
-                Rows::Index { .. } => indices.split_off_first().copied().unwrap_or(0),
-                Rows::Spans(spans) => self.table(spans.iter().map(copy::span_record)),
+/// `indices` starts with the offsets of this plan's indices, and is moved past them.
+fn add_plan(out: &mut Encoder, work: &Work<Tuning>, slots: &Slots<'_>, indices: &mut &[u64]) {
+    for ((pass, map), units) in work.plan.passes().zip(&work.plan.tuning().passes) {
+        let table = match map.rows() {
+            Rows::Range { .. } => 0,
+            Rows::Index { .. } => indices.split_off_first().copied().unwrap_or(0),
+            Rows::Spans(spans) => out.table(spans.iter().map(copy::span_record)),
+        };
+        for unit in units.iter().filter(|_| map.steps() > 0) {
+            let moves = match unit {
+                Unit::Interleave(found) if map.steps() > 1 => {
+                    interleave::add_columns(out, slots, pass, map, found);
+                    continue;
+                }
+                // A single row has nothing to transpose.
+                Unit::Interleave(found) => &pass.moves()[found.moves.clone()],
+                Unit::Single(at) => &pass.moves()[*at..=*at],
             };
-            for unit in units.iter().filter(|_| map.steps() > 0) {
-                match unit {
-                    Unit::Weave(found) if map.steps() > 1 => {
-                        weave::add_columns(self, slots, pass, map, found)
-                    }
-                    // A single row has nothing to transpose.
-                    Unit::Weave(found) => {
-                        let moves = &pass.moves()[found.moves.clone()];
-                        moves
-                            .iter()
-                            .for_each(|each| copy::add(self, slots, each, pass.fill(), map, table));
-                    }
-                    Unit::Single(at) => {
-                        let each = &pass.moves()[*at];
-                        if !weave::add_transposition(self, slots, each, map) {
-                            copy::add(self, slots, each, pass.fill(), map, table);
-                        }
-                    }
+            for each in moves {
+                if !interleave::add_transposition(out, slots, each, map) {
+                    copy::add(out, slots, each, pass.fill(), map, table);
                 }
             }
         }
     }
-
-    /// Appends a table on a 16-byte edge, and returns its offset on the device.
-    pub fn table<T: Pod>(&mut self, items: impl IntoIterator<Item = T>) -> u64 {
-        self.bytes.resize(self.bytes.len().next_multiple_of(16), 0);
-        let offset = self.origin + self.start + self.bytes.len() as u64;
-        items.into_iter().for_each(|item| self.bytes.extend_from_slice(bytemuck::bytes_of(&item)));
-        offset
-    }
-
-    /// Takes loops outermost first, as a move has them.
-    pub fn axes(&mut self, loops: &[Loop]) -> u64 {
-        self.table(loops.iter().rev().map(|each| Axis {
-            count: Divisor::new(each.count),
-            src_stride: each.src_stride,
-            dst_stride: each.dst_stride,
-        }))
-    }
-
-    pub fn task(&mut self, kind: Kind, record: impl Pod, tiles: u64) {
-        let record = self.table([record]);
-        self.tasks.push(Task { first_tile: self.tiles as u32, kind: kind as u32, record });
-        self.tiles += tiles;
-    }
-}
-
-/// The widest word, up to 16 bytes, of which all these addresses and sizes are multiples.
-pub fn word_bytes(numbers: impl IntoIterator<Item = u64>) -> u64 {
-    1 << numbers.into_iter().fold(16, |bits, number| bits | number).trailing_zeros()
 }

@@ -18,7 +18,7 @@ struct alignas(16) u128 { u32 part[4]; };
 
 constexpr u32 THREADS = 256;
 constexpr u32 IN_FLIGHT = 4;  // Words that a thread loads before it stores any.
-constexpr u32 WEAVE_TILE_BYTES = 32768;
+constexpr u32 INTERLEAVE_TILE_BYTES = 32768;
 constexpr u64 BLANK = ~0ull;
 
 enum Kind : u32 { COPY, SHIFTED_COPY, JOIN, SPLIT };
@@ -43,7 +43,7 @@ struct Copy {
 
 // A transposition between contiguous lanes and wide rows, through shared memory.
 // In its axes, the "source" stride is the lanes' and the "destination" stride the wide rows'.
-struct Weave {
+struct Interleave {
     u64 wide_stride, rows;
     Divisor band_count, row_tiles;
     u64 bands, axes;
@@ -204,7 +204,7 @@ INLINE void copy_shifted(u8* base, const Copy& copy, u32 tile) {
     }
 }
 
-// ---- Weaves ----------------------------------------------------------------------------------
+// ---- Interleaves -----------------------------------------------------------------------------
 
 // One block's rows of one band. Shared memory holds them packed, in the wide rows' order.
 struct Tile { u8* base; u8* shared; Band band; u64 wide_stride, lane_offset, first_row; u32 rows; };
@@ -334,21 +334,21 @@ template <bool joining> INLINE void move_lanes(const Tile& tile, u32 granule_byt
 
 // Both sides of global memory are touched in order, in whole words; the scattering is done in
 // shared memory. Neighbouring blocks take neighbouring bands of the same rows.
-INLINE void run_weave(u8* base, u8* shared, const Weave& weave, bool joining, u64 index) {
-    Tile tile = {base, shared, load<Band>(base, weave.bands, divide(index, weave.band_count)), weave.wide_stride, 0, 0, 0};
-    tile.first_row = divide(index, weave.row_tiles) * tile.band.tile_rows;
-    tile.rows = weave.rows - tile.first_row < tile.band.tile_rows ? weave.rows - tile.first_row : tile.band.tile_rows;
-    tile.band.wide += tile.first_row * weave.wide_stride;
-    walk_axes(base, weave.axes, weave.axis_count, index, tile.lane_offset, tile.band.wide);
-    if (joining) move_lanes<true>(tile, weave.granule_bytes); else move_wide<false>(tile);
+INLINE void run_interleave(u8* base, u8* shared, const Interleave& task, bool joining, u64 index) {
+    Tile tile = {base, shared, load<Band>(base, task.bands, divide(index, task.band_count)), task.wide_stride, 0, 0, 0};
+    tile.first_row = divide(index, task.row_tiles) * tile.band.tile_rows;
+    tile.rows = task.rows - tile.first_row < tile.band.tile_rows ? task.rows - tile.first_row : tile.band.tile_rows;
+    tile.band.wide += tile.first_row * task.wide_stride;
+    walk_axes(base, task.axes, task.axis_count, index, tile.lane_offset, tile.band.wide);
+    if (joining) move_lanes<true>(tile, task.granule_bytes); else move_wide<false>(tile);
     __syncthreads();
-    if (joining) move_wide<true>(tile); else move_lanes<false>(tile, weave.granule_bytes);
+    if (joining) move_wide<true>(tile); else move_lanes<false>(tile, task.granule_bytes);
 }
 
 // ---- The kernel ------------------------------------------------------------------------------
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4) run_tasks(u8* base, u64 tasks, u32 task_count) {
-    __shared__ u128 shared[WEAVE_TILE_BYTES / 16];
+    __shared__ u128 shared[INTERLEAVE_TILE_BYTES / 16];
     u32 low = 0, high = task_count - 1;
     while (low < high) {
         const u32 middle = high - (high - low) / 2;
@@ -357,7 +357,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) run_tasks(u8* base, u64
     const Task task = load<Task>(base, tasks, low);
     const u32 tile = blockIdx.x - task.first_tile;
     if (task.kind == JOIN || task.kind == SPLIT) {
-        return run_weave(base, reinterpret_cast<u8*>(shared), load<Weave>(base, task.record), task.kind == JOIN, tile);
+        return run_interleave(base, reinterpret_cast<u8*>(shared), load<Interleave>(base, task.record), task.kind == JOIN, tile);
     }
     const Copy copy = load<Copy>(base, task.record);
     if (task.kind == SHIFTED_COPY) return copy_shifted(base, copy, tile);

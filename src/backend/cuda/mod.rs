@@ -3,124 +3,24 @@
 mod channel;
 mod copy;
 mod driver;
+mod encoder;
+mod gpu;
 mod image;
+mod interleave;
 mod placement;
 mod records;
-mod weave;
 mod worker;
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, OnceLock},
-};
+use std::sync::Arc;
 
-use cudarc::driver::DriverError;
-use parking_lot::RwLock;
+pub use gpu::{FaultHook, Gpu, WORKERS, count};
+pub use image::Tuning;
 pub use placement::Placement;
 pub use worker::GpuWorker;
 
-use self::{channel::WINDOW_BYTES, driver::Context, image::SLOT_ALIGN};
+use self::{channel::WINDOW_BYTES, image::SLOT_ALIGN};
 use super::{Backend, Work};
-use crate::{
-    error::{Error, Result, ensure, error},
-    plan::{Pattern, Rows, Unit},
-};
-
-/// Each has a stream and an arena, so one batch's transfers overlap the other's kernel.
-pub const WORKERS: usize = 2;
-
-/// Called once, when a GPU's context is lost.
-pub type FaultHook = Arc<dyn Fn() + Send + Sync>;
-
-pub struct Gpu {
-    context: Arc<Context>,
-    name: String,
-    card: String,
-    /// The device memory that one worker may hold.
-    worker_bytes: u64,
-    /// The device address of each table, by its host address.
-    placed: RwLock<BTreeMap<usize, u64>>,
-    fault: OnceLock<Error>,
-    on_fault: FaultHook,
-}
-
-/// How each pass's moves are grouped. Words and tiles depend on real addresses, so they are chosen
-/// when a batch is encoded.
-pub struct Tuning {
-    passes: Vec<Vec<Unit>>,
-}
-
-/// The number of GPUs, or why there are none.
-pub fn count() -> Result<usize> {
-    ensure!(driver::is_installed(), Unsupported, "no NVIDIA driver (libcuda) was found");
-    match driver::device_count() {
-        Ok(0) => Err(error!(Unsupported, "the NVIDIA driver reports no GPU")),
-        Ok(count) => Ok(count),
-        Err(cause) => {
-            Err(error!(Unsupported, "the NVIDIA driver did not start: {}", driver::describe(cause)))
-        }
-    }
-}
-
-impl Gpu {
-    /// Opens one of the GPUs that [`count`] found.
-    pub fn open(ordinal: usize, memory_bytes: u64, on_fault: FaultHook) -> Result<Arc<Self>> {
-        let name = format!("cuda:{ordinal}");
-        let unusable =
-            |cause| error!(Unsupported, "{name} could not be opened: {}", driver::describe(cause));
-        let context = Context::open(ordinal).map_err(unusable)?;
-        let card = context.card_name().map_err(unusable)?;
-        // A job that the card could never hold is then too large, not something to retry.
-        let worker_bytes =
-            memory_bytes.min(context.free_bytes().map_err(unusable)?) / WORKERS as u64;
-        Ok(Arc::new(Self {
-            context,
-            name,
-            card,
-            worker_bytes,
-            placed: RwLock::default(),
-            fault: OnceLock::new(),
-            on_fault,
-        }))
-    }
-
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    pub fn card(&self) -> &str {
-        &self.card
-    }
-
-    pub fn free_bytes(&self) -> Result<u64> {
-        self.guard(self.context.free_bytes())
-    }
-
-    pub fn check_healthy(&self) -> Result<()> {
-        self.fault.get().cloned().map_or(Ok(()), Err)
-    }
-
-    /// Running out of memory fails one batch. After any other driver error the context may be
-    /// poisoned, and nothing more is trusted to it.
-    fn guard<T>(&self, outcome: Result<T, DriverError>) -> Result<T> {
-        outcome.map_err(|cause| {
-            if driver::is_out_of_memory(cause) {
-                return error!(Overloaded, "{} is out of memory; retry", self.name);
-            }
-            let fault = error!(
-                DeviceFault,
-                "{} failed with {}; the server must be restarted",
-                self.name,
-                driver::describe(cause)
-            );
-            if self.fault.set(fault.clone()).is_ok() {
-                tracing::error!("{fault}");
-                (self.on_fault)();
-            }
-            fault
-        })
-    }
-}
+use crate::plan::{Pass, Pattern, Rows};
 
 impl Backend for Arc<Gpu> {
     type Tuning = Tuning;
@@ -154,12 +54,7 @@ impl Backend for Arc<Gpu> {
     }
 
     fn tune(&self, pattern: &Pattern) -> Tuning {
-        Tuning {
-            passes: pattern
-                .passes()
-                .iter()
-                .map(|pass| pass.units(|_, lane| lane <= weave::MAX_LANE_BYTES))
-                .collect(),
-        }
+        let units = |pass: &Pass| pass.units(|_, lane| lane <= interleave::MAX_LANE_BYTES);
+        Tuning { passes: pattern.passes().iter().map(units).collect() }
     }
 }

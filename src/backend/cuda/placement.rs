@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Gpu, channel::Channel, driver::DeviceMemory, image::SLOT_ALIGN};
+use super::{channel::Channel, driver::DeviceMemory, gpu::Gpu, image::SLOT_ALIGN};
 use crate::error::Result;
 
 /// It must be dropped before the host bytes that it is a copy of are freed or changed.
@@ -29,11 +29,6 @@ impl Gpu {
         let host_address = bytes.as_ptr() as usize;
         self.placed.write().insert(host_address, memory.start());
         Ok(Placement { gpu: Arc::clone(self), host_address, _memory: Mutex::new(memory) })
-    }
-
-    /// Where these host bytes are on the device, if they are a table's. It holds while they live.
-    pub(super) fn address_of(&self, bytes: &[u8]) -> Option<u64> {
-        self.placed.read().get(&(bytes.as_ptr() as usize)).copied()
     }
 }
 

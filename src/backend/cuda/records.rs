@@ -4,7 +4,16 @@ use bytemuck::{Pod, Zeroable};
 
 pub const THREADS: u32 = 256;
 pub const COPY_TILE_WORDS: u64 = 4 * THREADS as u64;
-pub const WEAVE_TILE_BYTES: u64 = 32768;
+pub const INTERLEAVE_TILE_BYTES: u64 = 32768;
+
+/// The kernel's arguments, and its number of blocks.
+#[derive(Clone, Copy)]
+pub struct Launch {
+    pub origin: u64,
+    pub tasks: u64,
+    pub task_count: u32,
+    pub tiles: u32,
+}
 
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -86,7 +95,7 @@ pub struct Copy {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Weave {
+pub struct Interleave {
     pub wide_stride: u64,
     pub rows: u64,
     pub band_count: Divisor,

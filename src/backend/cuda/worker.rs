@@ -4,10 +4,10 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    Gpu, Tuning,
     channel::{Channel, WINDOW_BYTES},
     driver::DeviceMemory,
-    image::Image,
+    gpu::Gpu,
+    image::{Image, Tuning},
 };
 use crate::{
     backend::{Task, Work, Worker},
@@ -28,12 +28,8 @@ pub struct GpuWorker {
 impl GpuWorker {
     pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         let channel = gpu.guard(gpu.context.enter().and_then(|()| Channel::new(&gpu.context)))?;
-        Ok(Self {
-            gpu: Arc::clone(gpu),
-            channel,
-            memory: None,
-            transfers: TransferMetrics::register(),
-        })
+        let transfers = TransferMetrics::register();
+        Ok(Self { gpu: Arc::clone(gpu), channel, memory: None, transfers })
     }
 
     /// Runs a batch, and returns it as it then stands on the device, for timing.
@@ -56,7 +52,7 @@ impl GpuWorker {
             TooLarge,
             "the job needs {bytes} bytes on the GPU, but may take {limit}: half of --device-memory, or of the card"
         );
-        // Memory that is too small is freed here, before more is asked for.
+        // Memory that is too small is freed here, before more is allocated.
         if let Some(memory) = self.memory.take().filter(|memory| memory.bytes >= bytes) {
             return Ok(memory);
         }

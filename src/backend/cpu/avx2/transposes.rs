@@ -1,20 +1,19 @@
-//! Moves a grid with AVX2. Each routine needs a processor that has it, and a valid grid.
-#![allow(unsafe_code)]
+//! Moves a grid with vector shuffles, by the routine that suits its shape.
 
 use std::{arch::x86_64::*, mem::MaybeUninit, ptr, sync::OnceLock};
 
 use super::{
-    Family,
-    runs::{self, Mode},
     streams,
-    weave::{Grid, LINE_BYTES, Lanes},
+    tiles::{FOLLOWED_LANES, block, blocks, is_few_blocks, line_rows},
 };
-use crate::plan::Direction;
-
-/// The hardware follows this many lanes by itself, if each turn takes one line of them.
-const FOLLOWED_LANES: usize = 16;
-/// The lanes of a smaller split are likely in the second-level cache, where asking only costs time.
-const LARGE_SPLIT_BYTES: usize = 512 << 10;
+use crate::{
+    backend::cpu::{
+        grid::{Grid, Lanes},
+        isa::Mode,
+        prefetch::{self, L1, L2, LINE_BYTES},
+    },
+    plan::Direction,
+};
 
 /// Moves the grid with vector shuffles, or returns false if its shape does not suit them.
 ///
@@ -48,13 +47,6 @@ pub unsafe fn transpose(mode: Mode, grid: Grid<impl Lanes>) -> bool {
     true
 }
 
-/// The starts of blocks that cover `first..end`. The last steps back to stay within `0..end`,
-/// and so writes some bytes a second time, with the same values.
-#[inline(always)]
-pub fn blocks(first: usize, end: usize, block: usize) -> impl Iterator<Item = usize> {
-    (0..(end - first).div_ceil(block)).map(move |at| (first + at * block).min(end - block))
-}
-
 /// For `N` lanes or more of `W` bytes, where `N * W` is 16 or else `N` is 1.
 #[inline(always)]
 unsafe fn by_vectors<const W: usize, const N: usize, L: Lanes>(mode: Mode, grid: Grid<L>) {
@@ -77,12 +69,13 @@ unsafe fn by_vectors<const W: usize, const N: usize, L: Lanes>(mode: Mode, grid:
 /// Whether a split's stores would wait for lines that the hardware has not fetched by itself.
 #[inline(always)]
 fn waits_for_lanes(mode: Mode, grid: &Grid<impl Lanes>) -> bool {
-    mode.isa.family == Family::SapphireRapids && grid.rows * grid.wide_stride >= LARGE_SPLIT_BYTES
+    let least = mode.isa.profile().min_prefetched_split_bytes;
+    least.is_some_and(|least| grid.rows * grid.wide_stride >= least)
 }
 
 /// Visits each lane for long, in tiles that stay in cache. Needs 32 bytes of each at least.
 #[inline(always)]
-unsafe fn by_tiles<const W: usize, const N: usize>(grid: Grid<impl Lanes>, asks_for_lanes: bool) {
+unsafe fn by_tiles<const W: usize, const N: usize>(grid: Grid<impl Lanes>, prefetch_lanes: bool) {
     const MOST_AHEAD_BYTES: usize = 1 << 10;
     let tile_rows = grid.tile_rows();
     let ahead_bytes = MOST_AHEAD_BYTES.min(tile_rows * W);
@@ -93,14 +86,13 @@ unsafe fn by_tiles<const W: usize, const N: usize>(grid: Grid<impl Lanes>, asks_
             // Many lanes visit the wide rows in too many turns for the hardware to follow.
             if grid.lane_count > FOLLOWED_LANES && grid.is_packed() {
                 let share = grid.in_wide(0, end_row).wrapping_add(lane * tile_rows * W);
-                for at in (0..N * tile_rows * W).step_by(LINE_BYTES) {
-                    runs::prefetch_far(share.wrapping_add(at));
-                }
+                prefetch::lines::<L2>(share, N * tile_rows * W);
             }
             for row in blocks(first_row, end_row, (32 / W).max(1)) {
                 let in_lane = |at: usize| lanes[at].wrapping_add(row * W);
-                if asks_for_lanes {
-                    (0..N).for_each(|at| runs::prefetch(in_lane(at).wrapping_add(ahead_bytes)));
+                if prefetch_lanes {
+                    let later = |at| in_lane(at).wrapping_add(ahead_bytes);
+                    (0..N).for_each(|at| prefetch::line::<L1>(later(at)));
                 }
                 // SAFETY: these lanes and rows are within the grid.
                 unsafe { block::<W, N>(&grid, in_lane, grid.in_wide(lane, row)) };
@@ -109,14 +101,7 @@ unsafe fn by_tiles<const W: usize, const N: usize>(grid: Grid<impl Lanes>, asks_
     }
 }
 
-/// Whether a few lanes fill the wide rows and need no shuffles, as blocks of channels do.
-#[inline(always)]
-pub fn is_few_blocks(grid: &Grid<impl Lanes>) -> bool {
-    grid.width >= 32 && grid.lane_count <= FOLLOWED_LANES && grid.is_packed()
-}
-
-/// For a grid that [`is_few_blocks`]. Goes through the wide side in order, and asks ahead for that
-/// side alone.
+/// For a grid that [`is_few_blocks`]. Goes through the wide side in order, and prefetches it alone.
 #[inline(always)]
 unsafe fn in_order<const W: usize>(grid: Grid<impl Lanes>) {
     const AHEAD_BYTES: usize = 4 << 10;
@@ -124,9 +109,7 @@ unsafe fn in_order<const W: usize>(grid: Grid<impl Lanes>) {
     for first_row in blocks(0, grid.rows, turn_rows) {
         let later = grid.in_wide(0, first_row).wrapping_add(AHEAD_BYTES);
         for lane in 0..grid.lane_count {
-            for at in (0..turn_bytes).step_by(LINE_BYTES) {
-                runs::prefetch(later.wrapping_add(lane * turn_bytes + at));
-            }
+            prefetch::lines::<L1>(later.wrapping_add(lane * turn_bytes), turn_bytes);
             for row in first_row..first_row + turn_rows {
                 // SAFETY: this lane and row are within the grid.
                 unsafe {
@@ -137,17 +120,7 @@ unsafe fn in_order<const W: usize>(grid: Grid<impl Lanes>) {
     }
 }
 
-/// The rows of a tile of [`by_lines`]. Wide elements get several lines, or else lanes that share
-/// their cache sets would evict what was asked for.
-pub const fn line_rows(width: usize) -> usize {
-    match width {
-        ..4 => LINE_BYTES / width,
-        4..32 => 16,
-        _ => 512 / width,
-    }
-}
-
-/// Takes a cache line of each lane in turn, and for each asks for a later line on either side. This
+/// Takes a cache line of each lane in turn, and for each prefetches a later line on either side. This
 /// is bound by memory only while its loops are short and of a constant length.
 #[inline(always)]
 unsafe fn by_lines<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
@@ -167,57 +140,6 @@ unsafe fn by_lines<const W: usize, const N: usize>(grid: Grid<impl Lanes>) {
             }
         }
     }
-}
-
-/// Moves 32 bytes of each of `N` lanes, as two squares of `N` by `N` elements, or one wider element.
-#[inline(always)]
-pub unsafe fn block<const W: usize, const N: usize>(
-    &Grid { direction, wide_stride, .. }: &Grid<impl Lanes>,
-    in_lane: impl Fn(usize) -> *mut u8,
-    wide: *mut u8,
-) {
-    let row = |at: usize| wide.wrapping_add(at * wide_stride).cast::<__m128i>();
-    // SAFETY: the caller vouches for AVX2, and for these bytes on both sides.
-    unsafe {
-        if W >= 32 {
-            let (src, dst) = direction.orient(in_lane(0), wide);
-            return ptr::copy_nonoverlapping(src, dst, W);
-        }
-        let mut square = [_mm256_setzero_si256(); N];
-        for (at, vector) in square.iter_mut().enumerate() {
-            *vector = match direction {
-                Direction::Join => _mm256_loadu_si256(in_lane(at).cast()),
-                Direction::Split => _mm256_loadu2_m128i(row(at + N), row(at)),
-            };
-        }
-        for (at, vector) in transposed::<W, N>(square).into_iter().enumerate() {
-            match direction {
-                Direction::Join => _mm256_storeu2_m128i(row(at + N), row(at), vector),
-                Direction::Split => _mm256_storeu_si256(in_lane(at).cast(), vector),
-            }
-        }
-    }
-}
-
-/// Zipping the first half of the vectors with the second, log2(N) times, transposes them.
-#[inline(always)]
-pub unsafe fn transposed<const W: usize, const N: usize>(mut square: [__m256i; N]) -> [__m256i; N] {
-    for _ in 0..N.ilog2() {
-        let before = square;
-        for at in 0..N / 2 {
-            let (a, b) = (before[at], before[at + N / 2]);
-            // SAFETY: the caller vouches for AVX2.
-            (square[2 * at], square[2 * at + 1]) = unsafe {
-                match W {
-                    1 => (_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)),
-                    2 => (_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)),
-                    4 => (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)),
-                    _ => (_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b)),
-                }
-            };
-        }
-    }
-    square
 }
 
 /// For wide rows that are packed and under 16 bytes, as RGB pixels are. Sixteen bytes of each lane
@@ -246,10 +168,8 @@ unsafe fn by_masks(grid: Grid<impl Lanes>, lanes: usize) {
                 let mut vector = _mm256_setzero_si256();
                 for from in 0..lanes {
                     let mask = _mm256_loadu_si256(masks[to * lanes + from].as_ptr().cast());
-                    vector = _mm256_or_si256(
-                        vector,
-                        _mm256_shuffle_epi8(loaded[from].assume_init(), mask),
-                    );
+                    let picked = _mm256_shuffle_epi8(loaded[from].assume_init(), mask);
+                    vector = _mm256_or_si256(vector, picked);
                 }
                 match grid.direction {
                     Direction::Join => _mm256_storeu2_m128i(halves(to).0, halves(to).1, vector),

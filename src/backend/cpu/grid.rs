@@ -1,15 +1,13 @@
-//! Transposes between contiguous lanes and wide rows, in tiles; `plan::weave` has the picture.
-#![allow(unsafe_code)]
+//! Describes a transposition between contiguous lanes and wide rows; `plan::interleave` has the picture.
 
-use std::{ops::Range, ptr};
+use std::ops::Range;
 
-use super::runs::{self, Mode, Strided};
-use crate::plan::{Direction, Fill};
+use super::prefetch::{self, L1, LINE_BYTES};
+use crate::plan::Direction;
 
-pub const LINE_BYTES: usize = 64;
 /// Repays setting up the copy of one lane.
 const MIN_TILE_ROWS: usize = 16;
-/// How far ahead of their copying tiles are asked for, if they are smaller than this.
+/// How far ahead of their copying tiles are prefetched, if they are smaller than this.
 const LOOKAHEAD_BYTES: usize = 3 << 10;
 
 /// Where each lane starts. The pointers are written through only when splitting.
@@ -41,8 +39,8 @@ pub struct Spaced {
     pub stride: usize,
 }
 
-/// The lines of one tensor: many short streams, done best in small tiles that are asked for ahead.
-/// Larger tiles ask for more lines at once than the processor can have on their way.
+/// The lines of one tensor: many short streams, done best in small tiles that are prefetched.
+/// Larger tiles prefetch more lines at once than the processor can have on their way.
 impl Lanes for Spaced {
     const TILE_BYTES: usize = 1 << 10;
     const LANE_BYTES: usize = LINE_BYTES;
@@ -83,8 +81,7 @@ impl<L: Lanes> Grid<L> {
         self.lane_count * self.width == self.wide_stride
     }
 
-    /// Asks for some lanes of the tile that starts at `row`, and for as large a share of its wide
-    /// rows.
+    /// Prefetches some lanes of the tile at `row`, and as large a share of its wide rows.
     #[inline(always)]
     pub fn prefetch(&self, lanes: Range<usize>, row: usize, tile_rows: usize) {
         if L::PREFETCHED {
@@ -97,16 +94,19 @@ impl<L: Lanes> Grid<L> {
     pub fn prefetch_wide(&self, lanes: Range<usize>, row: usize, tile_rows: usize) {
         let share = tile_rows * self.width;
         if self.is_packed() {
-            ask_for(self.in_wide(0, row).wrapping_add(lanes.start * share), lanes.len() * share);
+            let start = self.in_wide(0, row).wrapping_add(lanes.start * share);
+            prefetch::lines::<L1>(start, lanes.len() * share);
         } else if self.wide_stride <= LINE_BYTES && lanes.start == 0 {
             // Part of a block of channels still touches every line.
-            ask_for(self.in_wide(0, row), tile_rows * self.wide_stride);
+            prefetch::lines::<L1>(self.in_wide(0, row), tile_rows * self.wide_stride);
         }
     }
 
     #[inline(always)]
     pub fn prefetch_lanes(&self, lanes: Range<usize>, row: usize, tile_rows: usize) {
-        lanes.for_each(|lane| ask_for(self.in_lane(lane, row), tile_rows * self.width));
+        lanes.for_each(|lane| {
+            prefetch::lines::<L1>(self.in_lane(lane, row), tile_rows * self.width)
+        });
     }
 
     pub fn tile_rows(&self) -> usize {
@@ -116,53 +116,8 @@ impl<L: Lanes> Grid<L> {
             .next_power_of_two()
     }
 
-    /// How many rows past the start of the tile at hand lies the one to ask for.
+    /// How many rows past the start of the tile at hand lies the one to prefetch.
     pub fn rows_ahead(&self, tile_rows: usize) -> usize {
         (LOOKAHEAD_BYTES / (tile_rows * self.lane_count * self.width)).max(1) * tile_rows
-    }
-}
-
-/// Unlike the loop in `runs`, this one may be unrolled, which is worth up to a tenth here.
-#[inline(always)]
-fn ask_for(start: *mut u8, bytes: usize) {
-    (0..bytes).step_by(LINE_BYTES).for_each(|at| runs::prefetch(start.wrapping_add(at)));
-}
-
-/// Moves every run of the grid, all of which must be valid on both sides.
-pub unsafe fn transpose(mode: Mode, grid: Grid<impl Lanes>) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: an `Isa` has AVX2 only where it was detected; the caller vouches for the grid.
-    if mode.isa.has_avx2() && unsafe { super::transposes::transpose(mode, grid) } {
-        return;
-    }
-    let tile_rows = grid.tile_rows();
-    let rows_ahead = grid.rows_ahead(tile_rows);
-    for row in (0..grid.rows).step_by(tile_rows) {
-        let count = tile_rows.min(grid.rows - row);
-        for lane in 0..grid.lane_count {
-            grid.prefetch(lane..lane + 1, row + rows_ahead, tile_rows);
-            let in_lane = (grid.in_lane(lane, row), grid.width);
-            let in_wide = (grid.in_wide(lane, row), grid.wide_stride);
-            let ((src, src_stride), (dst, dst_stride)) = grid.direction.orient(in_lane, in_wide);
-            // SAFETY: these are `count` rows of one lane of the grid.
-            unsafe {
-                runs::copy(mode, Strided { src, src_stride, dst, dst_stride, count }, grid.width)
-            };
-        }
-    }
-}
-
-/// Joins the grid, and zeroes the rest of each wide row. The lanes and the whole rows must be valid.
-pub unsafe fn join_padded(mode: Mode, grid: Grid<impl Lanes>) {
-    // SAFETY: an `Isa` has AVX2 only where it was detected; the caller vouches for the grid.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        if mode.isa.has_avx2() && super::pixels::join_padded(mode, grid) {
-            return;
-        }
-        transpose(mode, grid);
-        let (dst, dst_stride) = (grid.in_wide(grid.lane_count, 0), grid.wide_stride);
-        let walk = Strided { src: ptr::null(), src_stride: 0, dst, dst_stride, count: grid.rows };
-        runs::fill_each(mode, Fill::ZERO, walk, dst_stride - grid.lane_count * grid.width);
     }
 }

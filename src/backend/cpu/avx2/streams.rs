@@ -1,8 +1,6 @@
-//! Moves a grid with AVX2's streaming stores, after which a fence must come before it is read.
+//! Moves a grid with streaming stores, after which a fence must come before it is read.
 //!
-//! Each routine needs a processor that has AVX2, and a valid grid. The private ones also need its
-//! lanes to fill its wide rows.
-#![allow(unsafe_code)]
+//! The private routines need the grid's lanes to fill its wide rows.
 
 use std::{
     arch::x86_64::*,
@@ -10,11 +8,17 @@ use std::{
 };
 
 use super::{
-    Family, Isa, pixels,
-    transposes::{block, blocks, is_few_blocks, line_rows},
-    weave::{Grid, LINE_BYTES, Lanes},
+    pixels,
+    tiles::{block, blocks, can_stream_wide_rows, is_few_blocks, line_rows},
 };
-use crate::plan::Direction;
+use crate::{
+    backend::cpu::{
+        grid::{Grid, Lanes},
+        isa::Isa,
+        prefetch::LINE_BYTES,
+    },
+    plan::Direction,
+};
 
 /// Tiles that are put together before they are written stay in the first-level cache.
 const STAGE_BYTES: usize = 16 << 10;
@@ -29,30 +33,25 @@ pub unsafe fn transpose<const W: usize, const N: usize>(isa: Isa, grid: Grid<imp
     unsafe {
         match grid.direction {
             _ if !grid.is_packed() => return false,
-            Direction::Join if !suits_wide_rows(isa, &grid) => return false,
+            Direction::Join if !can_stream_wide_rows(isa, &grid) => return false,
             Direction::Join if is_few_blocks(&grid) => join_in_order::<W>(grid),
             Direction::Join if pixels::suits(&grid) => pixels::join::<W, N>(grid, true),
             Direction::Join if line_rows(W) * grid.wide_stride <= STAGE_BYTES => {
                 join_by_stages::<W, N>(grid)
             }
-            Direction::Split if suits_lanes(isa, &grid) => split_by_turns::<W, N>(grid),
+            Direction::Split if can_stream_lanes(isa, &grid) => split_by_turns::<W, N>(grid),
             _ => return false,
         }
     }
     true
 }
 
-#[inline(always)]
-pub fn suits_wide_rows(isa: Isa, grid: &Grid<impl Lanes>) -> bool {
-    !isa.streams_slowly() && (grid.wide.addr() | grid.wide_stride).is_multiple_of(32)
-}
-
 /// Narrower elements are bound by their shuffles, to which a stage would only add.
 #[inline(always)]
-fn suits_lanes(isa: Isa, grid: &Grid<impl Lanes>) -> bool {
+fn can_stream_lanes(isa: Isa, grid: &Grid<impl Lanes>) -> bool {
     let lane_bytes = grid.rows * grid.width;
     let is_whole = |lane| (grid.in_lane(lane, 0).addr() | lane_bytes).is_multiple_of(LINE_BYTES);
-    isa.family == Family::SapphireRapids
+    isa.profile().streams_lanes
         && grid.width >= 4
         && lane_bytes >= TURN_BYTES
         && (0..grid.lane_count).all(is_whole)

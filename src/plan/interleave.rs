@@ -33,7 +33,7 @@ impl Direction {
     }
 
     /// A move's lane side and wide side, if its rows are contiguous on the lane side.
-    pub fn sides(self, each: &Move) -> Option<(Place, Place)> {
+    fn sides(self, each: &Move) -> Option<(Place, Place)> {
         let (lane, wide) = self.orient(each.src?, each.dst);
         (each.loops.is_empty() && lane.row_stride == each.run_bytes).then_some((lane, wide))
     }
@@ -41,9 +41,10 @@ impl Direction {
 
 /// Two or more consecutive moves of a pass that are neighbouring columns of the same wide rows.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Weave {
+pub struct Interleave {
     pub direction: Direction,
     pub moves: Range<usize>,
+    pub wide_stride: u64,
 }
 
 /// Moves that a device runs as one.
@@ -51,24 +52,25 @@ pub struct Weave {
 pub enum Unit {
     /// One move, by its position.
     Single(usize),
-    Weave(Weave),
+    Interleave(Interleave),
 }
 
 impl Pass {
-    /// Groups the moves. A weave takes the lanes that `accept(first lane's bytes, lane's bytes)`.
+    /// Groups the moves. An interleave takes each lane for which `accept` holds, given the bytes of
+    /// the first lane's run and of that lane's.
     pub fn units(&self, accept: impl Fn(u64, u64) -> bool) -> Vec<Unit> {
         let mut units = Vec::new();
         let mut at = 0;
         while let Some(first) = self.moves().get(at) {
-            let weave = self.weave_at(at, |each| accept(first.run_bytes, each.run_bytes));
-            let next = weave.as_ref().map_or(at + 1, |weave| weave.moves.end);
-            units.push(weave.map_or(Unit::Single(at), Unit::Weave));
+            let found = self.interleave_at(at, |each| accept(first.run_bytes, each.run_bytes));
+            let next = found.as_ref().map_or(at + 1, |found| found.moves.end);
+            units.push(found.map_or(Unit::Single(at), Unit::Interleave));
             at = next;
         }
         units
     }
 
-    fn weave_at(&self, first: usize, accept: impl Fn(&Move) -> bool) -> Option<Weave> {
+    fn interleave_at(&self, first: usize, accept: impl Fn(&Move) -> bool) -> Option<Interleave> {
         if !self.is_ranged() {
             return None;
         }
@@ -80,8 +82,8 @@ impl Pass {
                 next.offset = next.offset.saturating_add(each.run_bytes);
                 fits
             });
-            let count = lanes.count();
-            (count >= 2).then_some(Weave { direction, moves: first..first + count })
+            let (moves, wide_stride) = (first..first + lanes.count(), next.row_stride);
+            (moves.len() >= 2).then_some(Interleave { direction, moves, wide_stride })
         })
     }
 }

@@ -1,15 +1,15 @@
-//! Encodes narrow columns and transpositions as weave tasks, which pass through shared memory so
-//! that loads and stores both coalesce.
+//! Encodes narrow columns and transpositions as interleave tasks, which pass through shared memory
+//! so that loads and stores both coalesce.
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
 use super::{
-    image::{Records, Slots, word_bytes},
-    records::{self, Band, Divisor, Kind, WEAVE_TILE_BYTES, small_magic},
+    encoder::{Encoder, Slots, word_bytes},
+    records::{self, Band, Divisor, INTERLEAVE_TILE_BYTES, Kind, small_magic},
 };
-use crate::plan::{Direction, Loop, Move, Pass, RowMap, Rows, Weave};
+use crate::plan::{Direction, Interleave, Loop, Move, Pass, RowMap, Rows};
 
 /// Wider runs fill whole pages of device memory by themselves, and are copied directly.
 pub const MAX_LANE_BYTES: u64 = 1024;
@@ -35,9 +35,16 @@ struct Grid<'a> {
     outer: &'a [Loop],
 }
 
-pub fn add_columns(out: &mut Records, slots: &Slots<'_>, pass: &Pass, map: &RowMap, weave: &Weave) {
-    let (direction, moves) = (weave.direction, &pass.moves()[weave.moves.clone()]);
-    let ends = |each| ends(slots, each, map, direction).expect("a weave is ranged and has sources");
+pub fn add_columns(
+    out: &mut Encoder,
+    slots: &Slots<'_>,
+    pass: &Pass,
+    map: &RowMap,
+    found: &Interleave,
+) {
+    let (direction, moves) = (found.direction, &pass.moves()[found.moves.clone()]);
+    let ends =
+        |each| ends(slots, each, map, direction).expect("an interleave is ranged and has sources");
     let lanes: SmallVec<[Lane; 32]> =
         moves.iter().map(|each| Lane { start: ends(each).0.0, width: each.run_bytes }).collect();
     let (wide, wide_stride) = ends(&moves[0]).1;
@@ -45,7 +52,7 @@ pub fn add_columns(out: &mut Records, slots: &Slots<'_>, pass: &Pass, map: &RowM
 }
 
 /// Returns false, having added nothing, unless the move transposes narrow runs over a range of rows.
-pub fn add_transposition(out: &mut Records, slots: &Slots<'_>, each: &Move, map: &RowMap) -> bool {
+pub fn add_transposition(out: &mut Encoder, slots: &Slots<'_>, each: &Move, map: &RowMap) -> bool {
     let Some(at) = each.transposed_loop().filter(|_| each.run_bytes <= MAX_LANE_BYTES) else {
         return false;
     };
@@ -63,14 +70,13 @@ pub fn add_transposition(out: &mut Records, slots: &Slots<'_>, each: &Move, map:
     for each in &mut outer {
         (each.src_stride, each.dst_stride) = direction.orient(each.src_stride, each.dst_stride);
     }
-    outer.insert(
-        0,
-        Loop { count: map.steps(), src_stride: lane_row_stride, dst_stride: wide_row_stride },
-    );
+    let steps =
+        Loop { count: map.steps(), src_stride: lane_row_stride, dst_stride: wide_row_stride };
+    outer.insert(0, steps);
 
     // One band's lanes are listed, and a loop repeats it; those left over make a second task.
     let width = each.run_bytes;
-    let band_bytes = BAND_BYTES.max(WEAVE_TILE_BYTES / rows.next_multiple_of(16));
+    let band_bytes = BAND_BYTES.max(INTERLEAVE_TILE_BYTES / rows.next_multiple_of(16));
     let per_band =
         if lane_count * width <= 2 * band_bytes { lane_count } else { band_bytes.div_ceil(width) };
     let per_band = per_band.min(MAX_BAND_LANES as u64);
@@ -89,17 +95,8 @@ pub fn add_transposition(out: &mut Records, slots: &Slots<'_>, each: &Move, map:
             };
             let outer: SmallVec<[Loop; 6]> =
                 outer.iter().copied().chain([bands]).filter(|each| each.count > 1).collect();
-            add(
-                out,
-                &Grid {
-                    direction,
-                    lanes: &lanes,
-                    wide: wide + first * width,
-                    wide_stride,
-                    rows,
-                    outer: &outer,
-                },
-            );
+            let wide = wide + first * width;
+            add(out, &Grid { direction, lanes: &lanes, wide, wide_stride, rows, outer: &outer });
         }
     }
     true
@@ -121,7 +118,7 @@ fn ends(
     ))
 }
 
-fn add(out: &mut Records, grid: &Grid<'_>) {
+fn add(out: &mut Encoder, grid: &Grid<'_>) {
     let lane_numbers = grid.lanes.iter().flat_map(|lane| [lane.start, lane.width]);
     let granule = word_bytes(lane_numbers.chain(grid.outer.iter().map(|each| each.src_stride)));
     let cuts = cut_bands(grid, granule);
@@ -135,7 +132,7 @@ fn add(out: &mut Records, grid: &Grid<'_>) {
     let row_tiles = grid.rows.div_ceil(tile_rows);
     let tiles =
         bands.len() as u64 * row_tiles * grid.outer.iter().map(|each| each.count).product::<u64>();
-    let record = records::Weave {
+    let record = records::Interleave {
         wide_stride: grid.wide_stride,
         rows: grid.rows,
         band_count: Divisor::new(bands.len() as u64),
@@ -145,18 +142,15 @@ fn add(out: &mut Records, grid: &Grid<'_>) {
         axis_count: grid.outer.len() as u32,
         granule_bytes: granule as u32,
     };
-    out.task(
-        if grid.direction == Direction::Join { Kind::Join } else { Kind::Split },
-        record,
-        tiles,
-    );
+    let kind = if grid.direction == Direction::Join { Kind::Join } else { Kind::Split };
+    out.task(kind, record, tiles);
 }
 
 /// Each band's lanes and columns.
 fn cut_bands(grid: &Grid<'_>, granule: u64) -> SmallVec<[(Range<usize>, Range<u64>); 4]> {
     let total: u64 = grid.lanes.iter().map(|lane| lane.width).sum();
     // A tile has enough rows for 16 bytes of the narrowest lane.
-    let most = WEAVE_TILE_BYTES / (16 / granule);
+    let most = INTERLEAVE_TILE_BYTES / (16 / granule);
     // Whole rows make one stretch, which can move in 16-byte words whatever the row's length.
     let keep_whole = total == grid.wide_stride
         && total <= most
@@ -180,13 +174,13 @@ fn cut_bands(grid: &Grid<'_>, granule: u64) -> SmallVec<[(Range<usize>, Range<u6
 
 /// As many rows as fit, rounded so that each lane's share starts on as coarse an edge as it can.
 fn tile_rows(rows: u64, band_bytes: u64, granule: u64) -> u64 {
-    let (unit, most) = (16 / granule, WEAVE_TILE_BYTES / band_bytes);
+    let (unit, most) = (16 / granule, INTERLEAVE_TILE_BYTES / band_bytes);
     let step = unit.max((1 << most.ilog2()) / 4);
     (most / step * step).min(rows.next_multiple_of(unit))
 }
 
 fn band(
-    out: &mut Records,
+    out: &mut Encoder,
     grid: &Grid<'_>,
     lanes: &[Lane],
     columns: Range<u64>,

@@ -1,41 +1,46 @@
-//! The copies that use AVX2. Each needs a processor that has it, and valid runs or columns.
-#![allow(unsafe_code)]
+//! Copies the columns of the same rows with AVX2: by byte shuffles, by short turns or by tiles.
 
-use std::{arch::x86_64::*, ops::Range, ptr};
+use std::{arch::x86_64::*, ops::Range};
 
-use super::{
-    Family,
-    columns::{self, Column, Shape},
+use super::tiles::blocks;
+use crate::backend::cpu::{
+    columns::{self, Column, LONG_TURN, SHORT_TURN, Shape},
+    prefetch::{self, L1},
     runs::{self, Run, Walk},
     shuffles::{BLOCK, MAX_ROW_BYTES, Spot, Vector},
-    transposes::blocks,
 };
 
-#[target_feature(enable = "avx2")]
-pub unsafe fn copy(walk: impl Walk, bytes: usize) {
-    // SAFETY: the caller vouches for the runs.
-    unsafe { runs::by_length(walk, bytes) }
+/// The shape must have been worked out for these columns.
+pub unsafe fn columns(shape: &Shape, columns: &[Column], rows: usize) {
+    // SAFETY: the caller vouches for the columns, and each routine gets the rows that it needs.
+    unsafe {
+        if !shape.shuffles.is_empty() && rows >= 2 * BLOCK {
+            return shuffle(&shape.shuffles, columns, rows);
+        }
+        match shape.turn_rows.filter(|&turn_rows| rows >= turn_rows) {
+            Some(SHORT_TURN) => join_by_turns::<SHORT_TURN>(shape, columns, rows),
+            Some(LONG_TURN) => join_by_turns::<LONG_TURN>(shape, columns, rows),
+            _ => by_tiles(shape, columns, rows),
+        }
+    }
 }
 
 #[target_feature(enable = "avx2")]
-pub unsafe fn columns(shape: Shape, columns: &[Column], wide_stride: usize, rows: usize) {
+unsafe fn by_tiles(shape: &Shape, columns: &[Column], rows: usize) {
     // SAFETY: the caller vouches for the columns.
-    unsafe { columns::by_tiles(shape, columns, wide_stride, rows) }
+    unsafe { columns::by_tiles(shape, columns, rows) }
 }
 
-/// Joins `ROWS` rows of each column in turn, and so needs that many at least. It asks ahead for the
+/// Joins `ROWS` rows of each column in turn, and so needs that many at least. It prefetches the
 /// wide side alone. Turns this short pay only with a constant length, which leaves no loop in them.
 #[target_feature(enable = "avx2")]
-pub unsafe fn join_by_turns<const ROWS: usize>(
-    columns: &[Column],
-    wide_stride: usize,
-    rows: usize,
-) {
+unsafe fn join_by_turns<const ROWS: usize>(shape: &Shape, columns: &[Column], rows: usize) {
+    let wide_stride = shape.wide_stride;
     let ahead_bytes = (ROWS * wide_stride).max(2048);
     for row in blocks(0, rows, ROWS) {
         let mut later = columns[0].wide.wrapping_add(row * wide_stride + ahead_bytes);
         for &Column { lane, wide, width } in columns {
-            runs::ask_for_lines(later, ROWS * width);
+            prefetch::run::<L1>(later, ROWS * width, true);
             later = later.wrapping_add(ROWS * width);
             let (src, dst) = (lane.wrapping_add(row * width), wide.wrapping_add(row * wide_stride));
             // SAFETY: these are `ROWS` of the column's rows.
@@ -66,86 +71,10 @@ impl<const ROWS: usize> Walk for Turn<ROWS> {
     }
 }
 
-/// Copies runs of 64 bytes or more past the cache. [`fence`] must follow before anyone reads them.
-#[target_feature(enable = "avx2")]
-pub unsafe fn stream<W: Walk>(family: Family, walk: W, bytes: usize) {
-    // SAFETY: the caller vouches for the runs.
-    unsafe {
-        match W::READS_ON && family == Family::SapphireRapids {
-            true => walk.each(bytes, Streaming::<true>),
-            false => walk.each(bytes, Streaming::<false>),
-        }
-    }
-}
-
-/// Copies runs of 64 bytes or more, for a processor on which that is faster than [`stream`].
-#[target_feature(enable = "avx2")]
-pub unsafe fn copy_asking_ahead<W: Walk>(walk: W, bytes: usize) {
-    // SAFETY: the caller vouches for the runs.
-    unsafe { walk.each(bytes, AskingAhead { reads_on: W::READS_ON }) }
-}
-
-#[derive(Clone, Copy)]
-struct AskingAhead {
-    reads_on: bool,
-}
-
-impl Run for AskingAhead {
-    #[inline(always)]
-    unsafe fn copy(self, src: *const u8, dst: *mut u8, bytes: usize) {
-        const AHEAD_BYTES: usize = 2048;
-        for at in blocks(0, bytes, 64) {
-            if self.reads_on || at + AHEAD_BYTES < bytes {
-                runs::prefetch(src.wrapping_add(at + AHEAD_BYTES));
-            }
-            runs::prefetch(dst.wrapping_add(at + AHEAD_BYTES));
-            // SAFETY: every block is within the run.
-            unsafe { ptr::copy_nonoverlapping(src.add(at), dst.add(at), 64) };
-        }
-    }
-}
-
-/// Orders streaming stores before whatever this thread does next.
-pub fn fence() {
-    // SAFETY: every x86-64 has the instruction.
-    unsafe { _mm_sfence() }
-}
-
-/// With `ASKS`, it asks for its source a page ahead, which the hardware does not.
-#[derive(Clone, Copy)]
-struct Streaming<const ASKS: bool>;
-
-impl<const ASKS: bool> Run for Streaming<ASKS> {
-    /// Streams the whole cache lines, and stores the partial ones at either end as usual.
-    #[inline(always)]
-    unsafe fn copy(self, src: *const u8, dst: *mut u8, bytes: usize) {
-        let head = dst.addr().wrapping_neg() % 64;
-        let end = head + (bytes - head) / 64 * 64;
-        // SAFETY: the three stretches make up the run, and the middle one is aligned.
-        unsafe {
-            if head > 0 {
-                ptr::copy_nonoverlapping(src, dst, head);
-            }
-            for at in (head..end).step_by(64) {
-                if ASKS {
-                    runs::prefetch_far(src.wrapping_add(at + 4096));
-                }
-                let low = _mm256_loadu_si256(src.add(at).cast());
-                let high = _mm256_loadu_si256(src.add(at + 32).cast());
-                _mm256_stream_si256(dst.add(at).cast(), low);
-                _mm256_stream_si256(dst.add(at + 32).cast(), high);
-            }
-            if end < bytes {
-                ptr::copy_nonoverlapping(src.add(end), dst.add(end), bytes - end);
-            }
-        }
-    }
-}
-
 /// Moves rows two blocks at a time, and so needs that many at least. The columns must fill the wide
 /// rows, and be those that the vectors were worked out for.
 #[target_feature(enable = "avx2")]
-pub unsafe fn shuffle(vectors: &[Vector], columns: &[Column], rows: usize) {
+unsafe fn shuffle(vectors: &[Vector], columns: &[Column], rows: usize) {
     /// Both sides of a tile stay in the first-level cache while every vector is written.
     const TILE_ROWS: usize = 512;
     let mut lines = [(columns[0].wide, vectors.len()); MAX_ROW_BYTES + 1];

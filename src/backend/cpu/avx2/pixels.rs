@@ -2,15 +2,13 @@
 //!
 //! Each row is made whole in registers, so it is written once and in order, with zeros where there
 //! are too few lanes. A vector's halves are two groups of lanes.
-#![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
 
-use super::{
-    runs::Mode,
-    streams,
-    transposes::{blocks, line_rows, transposed},
-    weave::{Grid, Lanes},
+use super::tiles::{blocks, can_stream_wide_rows, line_rows, transposed};
+use crate::backend::cpu::{
+    grid::{Grid, Lanes},
+    isa::Mode,
 };
 
 #[inline(always)]
@@ -23,7 +21,7 @@ pub fn suits(grid: &Grid<impl Lanes>) -> bool {
 /// Needs AVX2, and the lanes and the whole wide rows to be valid.
 #[target_feature(enable = "avx2")]
 pub unsafe fn join_padded(mode: Mode, grid: Grid<impl Lanes>) -> bool {
-    let streams = mode.streaming && streams::suits_wide_rows(mode.isa, &grid);
+    let streams = mode.streaming && can_stream_wide_rows(mode.isa, &grid);
     // SAFETY: the caller vouches for the grid; its shape and alignment are checked here.
     unsafe {
         match grid.width {
@@ -61,7 +59,7 @@ unsafe fn by_rows<const W: usize, const N: usize, const VECTORS: usize>(
     let lanes_each = (2 * N * VECTORS).div_ceil(turns);
     for first_row in blocks(0, grid.rows, tile_rows) {
         for turn in 0..turns {
-            // Asking for all the lanes at once would hold the stores up.
+            // Prefetching all the lanes at once would hold the stores up.
             let later =
                 (turn * lanes_each..).take(lanes_each).filter(|&lane| lane < grid.lane_count);
             later.for_each(|lane| {

@@ -1,0 +1,107 @@
+//! One GPU: its context, the tables that it holds, and whether it has failed.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
+
+use cudarc::driver::DriverError;
+use parking_lot::RwLock;
+
+use super::driver::{self, Context};
+use crate::error::{Error, Result, ensure, error};
+
+/// Each has a stream and an arena, so one batch's transfers overlap the other's kernel.
+pub const WORKERS: usize = 2;
+
+/// Called once, when a GPU's context is lost.
+pub type FaultHook = Arc<dyn Fn() + Send + Sync>;
+
+pub struct Gpu {
+    pub(super) context: Arc<Context>,
+    name: String,
+    card: String,
+    /// The device memory that one worker may hold.
+    pub(super) worker_bytes: u64,
+    /// The device address of each table, by its host address.
+    pub(super) placed: RwLock<BTreeMap<usize, u64>>,
+    fault: OnceLock<Error>,
+    on_fault: FaultHook,
+}
+
+/// The number of GPUs, or why there are none.
+pub fn count() -> Result<usize> {
+    ensure!(driver::is_installed(), Unsupported, "no NVIDIA driver (libcuda) was found");
+    match driver::device_count() {
+        Ok(0) => Err(error!(Unsupported, "the NVIDIA driver reports no GPU")),
+        Ok(count) => Ok(count),
+        Err(cause) => {
+            Err(error!(Unsupported, "the NVIDIA driver did not start: {}", driver::describe(cause)))
+        }
+    }
+}
+
+impl Gpu {
+    /// Opens one of the GPUs that [`count`] found.
+    pub fn open(ordinal: usize, memory_bytes: u64, on_fault: FaultHook) -> Result<Arc<Self>> {
+        let name = format!("cuda:{ordinal}");
+        let unusable =
+            |cause| error!(Unsupported, "{name} could not be opened: {}", driver::describe(cause));
+        let context = Context::open(ordinal).map_err(unusable)?;
+        let card = context.card_name().map_err(unusable)?;
+        // A job that the card could never hold is then too large, not something to retry.
+        let worker_bytes =
+            memory_bytes.min(context.free_bytes().map_err(unusable)?) / WORKERS as u64;
+        Ok(Arc::new(Self {
+            context,
+            name,
+            card,
+            worker_bytes,
+            placed: RwLock::default(),
+            fault: OnceLock::new(),
+            on_fault,
+        }))
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn card(&self) -> &str {
+        &self.card
+    }
+
+    pub fn free_bytes(&self) -> Result<u64> {
+        self.guard(self.context.free_bytes())
+    }
+
+    /// Where these host bytes are on the device, if they are a table's. It holds while they live.
+    pub(super) fn address_of(&self, bytes: &[u8]) -> Option<u64> {
+        self.placed.read().get(&(bytes.as_ptr() as usize)).copied()
+    }
+
+    pub fn check_healthy(&self) -> Result<()> {
+        self.fault.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Running out of memory fails one batch. After any other driver error the context may be
+    /// poisoned, and nothing more is trusted to it.
+    pub(super) fn guard<T>(&self, outcome: Result<T, DriverError>) -> Result<T> {
+        outcome.map_err(|cause| {
+            if driver::is_out_of_memory(cause) {
+                return error!(Overloaded, "{} is out of memory; retry", self.name);
+            }
+            let fault = error!(
+                DeviceFault,
+                "{} failed with {}; the server must be restarted",
+                self.name,
+                driver::describe(cause)
+            );
+            if self.fault.set(fault.clone()).is_ok() {
+                tracing::error!("{fault}");
+                (self.on_fault)();
+            }
+            fault
+        })
+    }
+}
