@@ -140,7 +140,7 @@ async fn a_repeated_request_is_never_mistaken_for_one_of_the_same_length() {
         }
     }
     assert_eq!(server.metric(r#"primitive_cache_hits_total{device="cpu"}"#), 798.0);
-    // Of the 800 that are valid, all but the first of each shape on the one connection's thread.
-    assert_eq!(server.metric(REMEMBERED), 798.0);
+    // Of the 800 that are valid, all but two of each shape: a request is remembered once it has come again.
+    assert_eq!(server.metric(REMEMBERED), 796.0);
     server.all_memory_returns().await;
 }

@@ -55,12 +55,14 @@ impl Views {
 
     /// How many leading dims the step takes as rows, and what fusing it allocates for bands.
     pub fn measure(&self, steps: &Steps, at: usize) -> Result<(usize, u64), Obstacle> {
-        let (step, outline, sources) =
-            (&steps.program.steps[at], &steps.checked[at].0, steps.sources(at));
+        let step = &steps.program.steps[at];
         let unless_empty = |values: Vec<usize>| {
             if values.is_empty() { Ok(()) } else { Err(Obstacle::Views(values)) }
         };
-        unless_empty(self.among(step.op.integer_input().map(|at| step.inputs[at]).as_slice()))?;
+        let integers = step.op.integer_input().and_then(|at| step.inputs.get(at).copied());
+        // A step whose counts are not built has not been checked either.
+        unless_empty(self.among(integers.as_slice()))?;
+        let (outline, sources) = (&steps.checked[at].0, steps.sources(at));
         let lead = match &outline.key {
             Key::Splice(splice) if !is_row_major(splice) => {
                 return unless_empty(self.among(sources)).and(Err(Obstacle::Layout));
