@@ -1,20 +1,20 @@
-//! The baseline: a float32 concat behind tonic, with every default but the size limit.
+//! What both servers do: a float32 concat, with no budget and no metrics.
 
-use std::{env, error::Error};
+use std::{env, error::Error, fs};
 
 use tokio_stream::StreamExt;
-use tonic::{Request, Response, Status, Streaming, codegen::BoxStream, transport::Server};
-use v1::{
-    Dtype, RunRequest, RunResponse, StreamRequest, StreamResponse, Tensor, op, run_request,
+use tonic::{
+    Request, Response, Status, Streaming,
+    codegen::BoxStream,
+    transport::{Identity, Server, ServerTlsConfig},
+};
+
+use crate::v1::{
+    self, Dtype, RunRequest, RunResponse, StreamRequest, StreamResponse, Tensor, op, run_request,
     stream_request, stream_response,
     tensor::Payload,
     tensor_service_server::{TensorService, TensorServiceServer},
 };
-
-#[allow(dead_code, clippy::all)]
-mod v1 {
-    tonic::include_proto!("tensorsplice.v1");
-}
 
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
@@ -44,10 +44,12 @@ fn concat(request: RunRequest) -> Result<RunResponse, Status> {
             joined.extend_from_slice(&data[row * row_bytes..][..*row_bytes]);
         }
     }
+    // The field is a `Vec` in one server and `Bytes` in the other. Neither conversion copies.
+    #[allow(clippy::useless_conversion)]
     let output = Tensor {
         dtype: Dtype::Float32.into(),
         shape: vec![rows, columns],
-        payload: Some(Payload::Data(joined)),
+        payload: Some(Payload::Data(joined.into())),
         ..Tensor::default()
     };
     Ok(RunResponse { outputs: vec![output], stats: None })
@@ -77,9 +79,18 @@ impl TensorService for Service {
     }
 }
 
-#[tokio::main]
-async fn main() -> Result<(), Box<dyn Error>> {
-    let port: u16 = env::args().nth(1).ok_or("usage: stock-tonic PORT")?.parse()?;
+/// Serves on loopback at the port in the arguments, with TLS if a certificate and a key follow it.
+pub async fn serve(mut server: Server) -> Result<(), Box<dyn Error>> {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    let port: u16 = match &arguments[..] {
+        [port] => port.parse()?,
+        [port, cert, key] => {
+            let identity = Identity::from_pem(fs::read(cert)?, fs::read(key)?);
+            server = server.tls_config(ServerTlsConfig::new().identity(identity))?;
+            port.parse()?
+        }
+        _ => return Err("the arguments are PORT [CERT KEY]".into()),
+    };
     let service = TensorServiceServer::new(Service).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    Ok(Server::builder().add_service(service).serve(([127, 0, 0, 1], port).into()).await?)
+    Ok(server.add_service(service).serve(([127, 0, 0, 1], port).into()).await?)
 }
