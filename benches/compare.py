@@ -2,9 +2,9 @@
 
     cargo build --release && python benches/compare.py
 
-It needs Linux, Python 3.11, micromamba, Cargo and a C and C++ compiler, and installs the peers on
-first use. A peer that cannot be installed is reported as skipped. A wrong result fails the run;
-a missed target does not.
+It needs Linux, Python 3.11, micromamba, Cargo, Go, openssl and a C and C++ compiler, and installs
+the peers on first use. A peer that cannot be installed is reported as skipped. A wrong result fails
+the run; a missed target does not.
 """
 
 import argparse
@@ -59,6 +59,13 @@ def parse_arguments() -> argparse.Namespace:
         metavar="FILE",
         help="default: target/release/tensorsplice",
     )
+    add(
+        "--baseline",
+        type=path,
+        metavar="FILE",
+        help="another tensorsplice binary, to serve in the same rounds of the call parts; "
+        "report.md shows it, and the docs never do",
+    )
     for flag, known in (("--parts", PARTS), ("--peers", PEERS)):
         some = f"some of {', '.join(known)}, with commas"
         add(flag, type=names_from(known), default=list(known), metavar="LIST", help=some)
@@ -67,21 +74,22 @@ def parse_arguments() -> argparse.Namespace:
         type=lambda text: text.split(","),
         default=[],
         metavar="LIST",
-        help="workloads and scenarios (small, stream, medium, large, unique, lone, tail, ranking, "
-        "shared) by name or by a pattern such as 'split_*', with commas",
+        help="workloads and cases, as benches/README.md names them, or patterns such as 'split_*' "
+        "and 'grpcio-*', with commas",
     )
     add("--workloads", type=path, metavar="FILE", help="other workloads for the part kernels")
     add(
         "--rounds",
         type=between(int, 1, 100),
         metavar="N",
-        help="default: 31 for ranking, 11 for layouts and calls, and 5 for the others",
+        help="default: " + ", ".join(f"{plan.rounds} for {name}" for name, plan in PARTS.items()),
     )
     add(
         "--seconds",
         type=between(float, 0.1, 30),
-        default=0.75,
-        help="how long a server is loaded in each round (default: %(default)s)",
+        default=0.4,
+        help="how long a server is loaded in each round; large calls get longer "
+        "(default: %(default)s)",
     )
     add(
         "--peers-dir",
@@ -103,8 +111,8 @@ def parse_arguments() -> argparse.Namespace:
         nargs="?",
         const=ROOT / "docs",
         metavar="DIR",
-        help="also rewrite the marked regions of DIR/performance.md, and put the charts in DIR "
-        "(default: docs)",
+        help="also rewrite the marked regions of DIR/performance.md, DIR/performance-tables.md and "
+        "DIR/../README.md, and put the charts in DIR (default: docs)",
     )
     add("--results", type=path, metavar="FILE", help="report an earlier run's results.json")
     add("--install-only", action="store_true", help="install the peers, and measure nothing")
@@ -127,16 +135,19 @@ def install_peers(arguments: argparse.Namespace) -> dict[str, str]:
 def measure(arguments: argparse.Namespace, scratch: Path) -> Results:
     if not arguments.binary.is_file():
         raise BenchError(f"there is no {arguments.binary}: build it, or give --binary")
+    if arguments.baseline and not arguments.baseline.is_file():
+        raise BenchError(f"there is no baseline {arguments.baseline}")
     absent, start = install_peers(arguments), time.monotonic()
     setup = Setup(
         arguments.binary,
+        arguments.baseline,
         arguments.peers_dir,
         scratch,
         arguments.only,
         arguments.workloads,
         arguments.seconds,
     )
-    results = Results(describe_hardware(), output_of([setup.binary, "--version"]).strip())
+    results, product = Results(), output_of([setup.binary, "--version"]).strip()
     for name in arguments.parts:
         plan = PARTS[name]
         part = Part(
@@ -144,11 +155,14 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> Results:
             versions={peer: PEERS[peer].version for peer in plan.peers if peer not in absent},
             absent={peer: absent[peer] for peer in plan.peers if peer in absent},
             is_narrowed=bool(setup.only or (setup.workloads and name == "kernels")),
+            product=product,
+            hardware=describe_hardware(),
         )
+        setup.caveats.clear()
         plan.measure(setup, part)
         if part.cases:
             results.parts[name] = part
-            results.hardware = ", ".join([describe_hardware(), *sorted(setup.caveats)])
+            part.hardware = ", ".join([part.hardware, *sorted(setup.caveats)])
             # A failure later on leaves this much to report with --results.
             results.save(arguments.out / "results.json")
             print(f"{name}: done, {time.monotonic() - start:.0f} s into the run", file=sys.stderr)

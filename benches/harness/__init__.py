@@ -5,6 +5,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PEER_SOURCES = ROOT / "benches/peers"
 PRODUCT = "tensorsplice"
+# Another build of the product, which only report.md shows.
+BASELINE = "baseline"
 
 
 class BenchError(Exception):

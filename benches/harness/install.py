@@ -21,6 +21,7 @@ ONNX_RUNTIME = "1.32.0"
 ONEDNN = "3.13.4"
 GRPCIO = "1.86.1"
 PYARROW = "27.0.0"
+GHZ = "0.121.0"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Peer:
     title: str
     version: str
     steps: tuple[Step, ...]
+    # The peer whose folder it shares, if it has none of its own.
+    installed_with: str = ""
 
 
 def conda(packages: str) -> Step:
@@ -61,9 +64,14 @@ BUILD_ONEDNN = Step(
 BUILD_TONIC = Step(
     "cargo build --release --locked --manifest-path benches/peers/tonic/Cargo.toml"
     " --target-dir {home}",
-    (SCHEMA, *(TONIC / name for name in ("Cargo.toml", "Cargo.lock", "build.rs", "src/main.rs"))),
+    (
+        SCHEMA,
+        *(TONIC / name for name in ("Cargo.toml", "Cargo.lock", "build.rs")),
+        *sorted(TONIC.glob("src/*.rs")),
+    ),
 )
 BUILD_ECHO = Step("cc -O2 benches/peers/echo.c -o {home}/echo", (PEER_SOURCES / "echo.c",))
+INSTALL_GHZ = Step(f"env GOBIN={{home}} go install github.com/bojand/ghz/cmd/ghz@v{GHZ}")
 GENERATE_MESSAGES = Step(
     "{home}/bin/python -m grpc_tools.protoc --proto_path=proto/tensorsplice/v1"
     " --python_out={home}/lib/python3.13/site-packages tensorsplice.proto",
@@ -89,11 +97,17 @@ PEERS = {
         "oneDNN", ONEDNN, (conda(f"python=3.13 onednn={ONEDNN}=omp* numpy={NUMPY}"), BUILD_ONEDNN)
     ),
     "tonic": Peer("stock tonic", locked_version("tonic"), (BUILD_TONIC,)),
+    "tuned": Peer("tuned tonic", locked_version("tonic"), (BUILD_TONIC,), installed_with="tonic"),
     "grpcio": Peer(
         "grpcio",
         GRPCIO,
-        (*pip(f"grpcio=={GRPCIO} grpcio-tools==1.86.0 numpy=={NUMPY}"), GENERATE_MESSAGES),
+        (
+            # The project's Python client runs here too, from its source, and needs ml_dtypes.
+            *pip(f"grpcio=={GRPCIO} grpcio-tools==1.86.0 numpy=={NUMPY} ml_dtypes==0.5.4"),
+            GENERATE_MESSAGES,
+        ),
     ),
+    "ghz": Peer("ghz", GHZ, (INSTALL_GHZ,)),
     "flight": Peer("Arrow Flight", PYARROW, pip(f"pyarrow=={PYARROW} numpy=={NUMPY}")),
     "triton": Peer(
         "Triton",
@@ -109,7 +123,7 @@ PEERS = {
 
 def install(name: str, folder: Path) -> bool:
     """Runs the steps that are out of date, and says whether the peer can be used."""
-    home, log = folder / name, folder / f"{name}.log"
+    home, log = folder / (PEERS[name].installed_with or name), folder / f"{name}.log"
     stamp = home / ".steps"
     done = stamp.read_text().split() if stamp.exists() else []
     # Each step's mark covers the steps before it, so redoing one redoes the rest.

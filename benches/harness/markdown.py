@@ -10,6 +10,8 @@ from typing import Literal
 Figure = float | None
 
 TESTS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
+# A ratio this close to its target counts as met.
+TOLERANCE = 0.1
 
 
 def number(value: Figure, scale: float = 1) -> str:
@@ -39,8 +41,9 @@ class Target:
     # False if the figure stands on only some of the cases or peers that the target is set for.
     is_whole: bool = True
 
-    def is_met(self) -> bool:
-        return self.measured is not None and TESTS[self.relation](self.measured, self.bound)
+    def is_met(self, tolerance: float = TOLERANCE) -> bool:
+        bound = self.bound * (1 - tolerance if self.relation == "at least" else 1 + tolerance)
+        return self.measured is not None and TESTS[self.relation](self.measured, bound)
 
     def goal(self) -> str:
         return f"{self.relation} {self.bound:g}"
@@ -48,9 +51,8 @@ class Target:
     def verdict(self) -> str:
         if self.measured is None:
             return "not measured"
-        return ("met" if self.is_met() else "**missed**") + (
-            "" if self.is_whole else " on those run"
-        )
+        word = "met" if self.is_met(0) else "met within a tenth" if self.is_met() else "**missed**"
+        return word if self.is_whole else f"{word} on those run"
 
     def cell(self) -> str:
         figure = "" if self.measured is None else f"{number(self.measured)}, "

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import charts, kernels, services, tables
+from . import call_tables, charts, kernel_tables, kernels, services, trip_tables
+from .figures import Section
 from .results import Part
 from .rounds import Setup
 
@@ -13,27 +14,51 @@ class Plan:
     peers: tuple[str, ...]
     rounds: int
     measure: Callable[[Setup, Part], None]
-    tabulate: Callable[[Part], tables.Section]
-    draw: Callable[[Part, str], str | None] | None = None
+    tabulate: Callable[[Part], Section]
+    draw: Callable[[Part], str | None]
+    # What the README says of it.
+    headline: Callable[[Part], str] | None = None
 
 
 KERNEL_PEERS = ("numpy", "pytorch", "onnxruntime", "onednn")
+TONIC = services.TONIC_SERVERS
 
-# Parts have more rounds where a target lies within the noise of a few.
-PARTS = {
-    "kernels": Plan(KERNEL_PEERS, 5, kernels.measure_kernels, tables.kernels, charts.kernels_chart),
-    "shapes": Plan(KERNEL_PEERS, 5, kernels.measure_shapes, tables.kernels),
-    "layouts": Plan(("onednn",), 11, kernels.measure_layouts, tables.layouts),
-    "gathers": Plan(("numpy",), 5, kernels.measure_gathers, tables.gathers),
-    "scaling": Plan((), 5, kernels.measure_scaling, tables.scaling),
-    "calls": Plan(
-        ("tonic", "grpcio", "flight", "triton", "tcp"),
-        11,
-        services.measure_calls,
-        tables.calls,
-        charts.calls_chart,
+# Parts have more rounds where a target lies within the noise of a few. With a baseline, the call
+# parts together must stay under ten minutes on two cores.
+CALL_PARTS = {
+    "trips": Plan(
+        ("numpy", "grpcio"),
+        5,
+        services.measure_trips,
+        trip_tables.trips,
+        charts.trips,
+        trip_tables.headline,
     ),
-    "unique": Plan(("tonic",), 5, services.measure_unique, tables.unique),
-    "latency": Plan(("tonic",), 5, services.measure_latency, tables.latency),
-    "ranking": Plan(("numpy", "triton"), 31, services.measure_ranking, tables.ranking),
+    "calls": Plan(
+        (*TONIC, "grpcio", "ghz"), 7, services.measure_calls, call_tables.calls, charts.calls
+    ),
+    "recipe": Plan(("grpcio",), 11, services.measure_recipe, call_tables.recipe, charts.recipe),
+    "latency": Plan(TONIC, 5, services.measure_latency, call_tables.latency, charts.latency),
+    "servers": Plan(
+        ("grpcio", "flight", "triton", "tcp"),
+        3,
+        services.measure_servers,
+        call_tables.servers,
+        charts.servers,
+    ),
+    "ranking": Plan(
+        ("numpy", "triton"), 3, services.measure_ranking, call_tables.ranking, charts.ranking
+    ),
 }
+KERNEL_PARTS = {
+    "kernels": Plan(
+        KERNEL_PEERS, 5, kernels.measure_kernels, kernel_tables.kernels, charts.kernels
+    ),
+    "shapes": Plan(KERNEL_PEERS, 5, kernels.measure_shapes, kernel_tables.kernels, charts.kernels),
+    "layouts": Plan(
+        ("onednn",), 11, kernels.measure_layouts, kernel_tables.layouts, charts.layouts
+    ),
+    "gathers": Plan(("numpy",), 5, kernels.measure_gathers, kernel_tables.gathers, charts.gathers),
+    "scaling": Plan((), 5, kernels.measure_scaling, kernel_tables.scaling, charts.scaling),
+}
+PARTS = CALL_PARTS | KERNEL_PARTS

@@ -31,6 +31,8 @@ IGNORED_VARIABLES = ("TENSORSPLICE_", "MALLOC_", "GLIBC_TUNABLES", "PYTHON", "RU
 COMMON_VARIABLES = dict.fromkeys(
     ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ORT_DISABLE_TELEMETRY"], "1"
 )
+# grpcio would send even a call on loopback to a proxy that the environment names.
+NO_PROXY = {"no_grpc_proxy": "127.0.0.1"}
 
 libc = ctypes.CDLL(None)
 
@@ -50,7 +52,7 @@ class Process:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
-            env=kept | COMMON_VARIABLES | (variables or {}),
+            env=kept | COMMON_VARIABLES | NO_PROXY | (variables or {}),
             text=True,
             process_group=0,
         )

@@ -1,21 +1,14 @@
-"""Writes a run's tables and charts, as a report of their own or into the performance page."""
+"""Writes a run's tables and charts, as a report of their own or into the docs and the README."""
 
 from pathlib import Path
 
-from . import BenchError
+from . import BASELINE, BenchError
+from .figures import caption
 from .markdown import fill_region, number
 from .parts import PARTS
-from .results import Results
-from .tables import caption
+from .results import Part, Results
 
-PAGE = "performance.md"
-
-
-def regions(results: Results) -> dict[str, str]:
-    texts = {"hardware": f"{results.product} on {results.hardware}."}
-    for name, part in results.parts.items():
-        texts[name] = "\n\n".join([caption(name, part), *PARTS[name].tabulate(part).blocks])
-    return texts
+SUMMARIES, TABLES, README = "performance.md", "performance-tables.md", "../README.md"
 
 
 def score(results: Results) -> str:
@@ -31,31 +24,50 @@ def score(results: Results) -> str:
     return "\n".join(lines).strip()
 
 
-def write_charts(results: Results, folder: Path) -> None:
-    for name, part in results.parts.items():
-        draw = PARTS[name].draw
-        if draw and (chart := draw(part, results.hardware.partition(",")[0])):
-            (folder / f"bench-{name}.svg").write_text(chart, "utf-8")
+def write_chart(name: str, part: Part, folder: Path) -> None:
+    if chart := PARTS[name].draw(part):
+        (folder / f"bench-{name}.svg").write_text(chart, "utf-8")
 
 
 def write_report(results: Results, folder: Path) -> str:
-    texts = regions(results) | {"targets": score(results)}
-    report = "\n".join(f"## {name.capitalize()}\n\n{text}\n" for name, text in texts.items())
+    blocks = []
+    for name, part in results.parts.items():
+        section = PARTS[name].tabulate(part)
+        blocks += [f"## {name.capitalize()}", caption(name, part)]
+        blocks += [*section.summary, *section.details]
+        write_chart(name, part, folder)
+    report = "\n\n".join([*blocks, "## Targets", score(results)]) + "\n"
     (folder / "report.md").write_text(report, "utf-8")
-    write_charts(results, folder)
     return report
+
+
+def regions(name: str, part: Part) -> dict[str, str]:
+    """The text of the part's region, by page."""
+    plan = PARTS[name]
+    section = plan.tabulate(part)
+    texts = {SUMMARIES: "\n\n".join([*section.summary, caption(name, part)])}
+    if section.details:
+        texts[TABLES] = "\n\n".join([caption(name, part), *section.details])
+    if plan.headline:
+        texts[README] = plan.headline(part)
+    return texts
 
 
 def update_docs(results: Results, folder: Path) -> None:
     """Only the regions of the parts that ran are touched, and none unless all of them exist."""
     if narrowed := [name for name, part in results.parts.items() if part.is_narrowed]:
         raise BenchError(f"the page takes only whole parts, and {narrowed[0]} was narrowed")
-    page = (folder / PAGE).read_text("utf-8")
-    for name, text in regions(results).items():
-        filled = fill_region(page, name, text)
-        if filled is None:
-            marks = f"<!-- bench:{name} --> and <!-- /bench:{name} -->"
-            raise BenchError(f"{folder / PAGE} has no region between {marks}")
-        page = filled
-    (folder / PAGE).write_text(page, "utf-8")
-    write_charts(results, folder)
+    parts = {name: part.without(BASELINE) for name, part in results.parts.items()}
+    pages: dict[Path, str] = {}
+    for name, part in parts.items():
+        for page, text in regions(name, part).items():
+            file = folder / page
+            filled = fill_region(pages.get(file) or file.read_text("utf-8"), name, text)
+            if filled is None:
+                marks = f"<!-- bench:{name} --> and <!-- /bench:{name} -->"
+                raise BenchError(f"{file} has no region between {marks}")
+            pages[file] = filled
+    for file, filled in pages.items():
+        file.write_text(filled, "utf-8")
+    for name, part in parts.items():
+        write_chart(name, part, folder)

@@ -4,7 +4,7 @@ import json
 import os
 import platform
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -19,6 +19,9 @@ class Part:
     absent: dict[str, str]
     # Whether some of the cases were left out, or others were given.
     is_narrowed: bool
+    # The build that was measured, and the machine. Parts of one page may come from several.
+    product: str
+    hardware: str
     cases: dict[str, dict[str, list[Json]]] = field(default_factory=dict)
 
     def add(self, case: str, contender: str, sample: Json) -> None:
@@ -29,11 +32,16 @@ class Part:
         values = [float(sample[key]) for sample in samples if key in sample]
         return statistics.median(values) if values else None
 
+    def without(self, contender: str) -> Self:
+        cases = {
+            case: {name: samples for name, samples in measured.items() if name != contender}
+            for case, measured in self.cases.items()
+        }
+        return replace(self, cases=cases)
+
 
 @dataclass
 class Results:
-    hardware: str
-    product: str
     parts: dict[str, Part] = field(default_factory=dict)
 
     def save(self, file: Path) -> None:
@@ -42,8 +50,7 @@ class Results:
     @classmethod
     def read(cls, file: Path) -> Self:
         saved = json.loads(file.read_text())
-        parts = {name: Part(**part) for name, part in saved["parts"].items()}
-        return cls(saved["hardware"], saved["product"], parts)
+        return cls({name: Part(**part) for name, part in saved["parts"].items()})
 
 
 def describe_hardware() -> str:

@@ -5,14 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TypeVar
 
 from . import PEER_SOURCES
 from .processes import Command
+
+Contender = TypeVar("Contender")
 
 
 @dataclass(frozen=True)
 class Setup:
     binary: Path
+    baseline: Path | None
     peers_folder: Path
     # Removed when the run ends.
     scratch: Path
@@ -30,7 +34,7 @@ class Setup:
         return [self.peers_folder / peer / "bin/python", PEER_SOURCES / script]
 
 
-def turns(contenders: Sequence[str], number: int) -> list[str]:
+def turns(contenders: Sequence[Contender], number: int) -> list[Contender]:
     """Each round starts with another contender, so that none always follows the same pause."""
     first = number % len(contenders)
     return [*contenders[first:], *contenders[:first]]

@@ -1,20 +1,21 @@
-"""Starts each server on loopback with its best settings, and pairs it with its client."""
+"""Starts each server on loopback with its best settings."""
 
-import json
 import os
 import shutil
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from . import PEER_SOURCES, PRODUCT, ROOT, BenchError
+from . import BASELINE, PEER_SOURCES, PRODUCT, BenchError
 from .congestion import choose_reno
+from .fixtures import certificate
 from .install import TRITON
-from .processes import Command, Json, Process, output_of
+from .processes import Command, Process, output_of
 from .rounds import Setup
-from .scenarios import MAX_CALLS, Scenario
+from .scenarios import Scenario
 
 # By default glibc gives large blocks back to the system, and faults them in again on every call.
 TUNED_MALLOC = {
@@ -29,23 +30,21 @@ TUNED_MALLOC = {
         )
     )
 }
+# tensorsplice chooses Reno itself, and stock tonic is left as it comes.
+NOT_GIVEN_RENO = (PRODUCT, BASELINE, "tonic")
 
 
 @dataclass(frozen=True)
 class Server:
+    name: str
     process: Process
     address: str
-    # Loads the server for so many seconds, checks the replies, and reports.
-    run_client: Callable[[float], Json]
+    # Where calls with their output in shared memory go.
+    unix_address: str = ""
+    tables: Path | None = None
 
-    def load(self, seconds: float) -> Json:
-        """A client's failure comes with the server's log, which often has the cause."""
-        try:
-            return self.run_client(seconds)
-        except BenchError as error:
-            status = self.process.child.poll()
-            state = "is still running" if status is None else f"ended with status {status}"
-            raise BenchError(f"{error}\n{self.process.failure(state)}") from None
+    def address_for(self, scenario: Scenario) -> str:
+        return self.unix_address if scenario.shared_memory else self.address
 
 
 def free_port() -> int:
@@ -62,21 +61,6 @@ def is_listening(address: str) -> bool:
         return probe.connect_ex((host, int(port))) == 0
 
 
-def load_command(setup: Setup, address: str, scenario: Scenario, seconds: float) -> Command:
-    return [
-        *(setup.binary, "load", "--json", "--server", address, "--scenario", scenario.size),
-        *("--concurrency", scenario.in_flight),
-        *(["--stream"] if scenario.stream else []),
-        # As few checks as NumPy gets, since each empties the caches.
-        *(["--shared-memory", "--check-every", "32"] if scenario.shared_memory else []),
-        *("--count", MAX_CALLS, "--duration", f"{seconds * 1000:.0f}ms"),
-    ]
-
-
-def report_of(command: Command) -> Json:
-    return dict(json.loads(output_of(command)))
-
-
 def triton_config(scenario: Scenario, tables: Path | None) -> str:
     if tables:
         kinds = ["FP16", "INT64", "INT64", "FP16"]
@@ -84,7 +68,7 @@ def triton_config(scenario: Scenario, tables: Path | None) -> str:
         settings = f'parameters {{ key: "tables" value {{ string_value: "{tables}" }} }}'
         output = "TYPE_FP16 dims: [-1, -1]"
     else:
-        rows, columns = scenario.shape
+        rows, columns = scenario.rows, scenario.columns
         inputs = [("FP32", [columns])] * scenario.inputs
         # Requests that are waiting cross to the model's process together.
         batching = " dynamic_batching {}" if scenario.in_flight > 1 else ""
@@ -106,18 +90,27 @@ class Starter:
     running: ExitStack
     scenario: Scenario
     tables: Path | None = None
+    recipes: Path | None = None
+
+    def start_all(self, peers: list[str]) -> list[Server]:
+        """The product, the baseline if there is one, and these peers."""
+        builds = [PRODUCT, BASELINE] if self.setup.baseline else [PRODUCT]
+        return [self.start(name) for name in [*builds, *peers]]
 
     def start(self, name: str) -> Server:
-        starters = {
-            PRODUCT: self.product,
-            "tonic": self.tonic,
-            "grpcio": self.grpcio,
-            "flight": self.flight,
+        starters: dict[str, Callable[[int], Server]] = {
+            PRODUCT: partial(self.product, PRODUCT, self.setup.binary),
+            "tonic": partial(self.tonic, "tonic", "stock-tonic"),
+            "tuned": partial(self.tonic, "tuned", "tuned-tonic"),
+            "grpcio": partial(self.python, "grpcio"),
+            "flight": partial(self.python, "flight"),
             "triton": self.triton,
             "tcp": self.tcp,
         }
+        if self.setup.baseline:
+            starters[BASELINE] = partial(self.product, BASELINE, self.setup.baseline)
         server = starters[name](free_port())
-        if name not in (PRODUCT, "tonic") and not choose_reno(server.process.child.pid):
+        if name not in NOT_GIVEN_RENO and not choose_reno(server.process.child.pid):
             self.setup.caveats.add("where the system would not let the peers be given Reno")
         return server
 
@@ -126,50 +119,35 @@ class Starter:
         process.wait_until(lambda: is_listening(f"127.0.0.1:{port}"), f"listen on port {port}")
         return process
 
-    def with_our_client(self, process: Process, port: int, *flags: str | Path) -> Server:
-        address = self.unix_address() if self.scenario.shared_memory else f"127.0.0.1:{port}"
+    def unix_address(self, port: int) -> str:
+        return f"unix:{self.setup.scratch}/{port}.sock"
 
-        def load(seconds: float) -> Json:
-            return report_of([*load_command(self.setup, address, self.scenario, seconds), *flags])
-
-        return Server(process, address, load)
-
-    def with_python_client(self, process: Process, address: str, peer: str) -> Server:
-        tables = [self.tables] if self.tables else []
-        command: Command = [*self.setup.python(peer, f"{peer}_client.py"), address, *tables]
-        client = self.running.enter_context(Process(command, TUNED_MALLOC))
-        client.ask({})
-        return Server(process, address, lambda seconds: client.ask(self.scenario.order(seconds)))
-
-    def unix_address(self) -> str:
-        return f"unix:{self.setup.scratch}/grpc.sock"
-
-    def product(self, port: int) -> Server:
+    def product(self, name: str, binary: Path, port: int) -> Server:
         """With its defaults, so validation, the budget and metrics are all on."""
-        command: list[str | Path] = [self.setup.binary, "serve", "--device", "cpu"]
-        command += ["--listen", f"127.0.0.1:{port}", "--metrics-listen", "127.0.0.1:0"]
-        if self.tables is None:
-            return self.with_our_client(self.spawn(command, port, {}), port)
-        command += ["--listen", self.unix_address(), "--allow-shared-memory"]
-        command += ["--tables", self.tables, "--recipes", ROOT / "examples/recipes"]
+        address = f"127.0.0.1:{port}"
+        command: list[str | Path] = [binary, "serve", "--device", "cpu"]
+        command += ["--listen", address, "--metrics-listen", "127.0.0.1:0"]
+        if self.scenario.tls:
+            cert, key = certificate(self.setup)
+            command += ["--tls-cert", cert, "--tls-key", key]
+        if not (self.tables and self.recipes):
+            return Server(name, self.spawn(command, port, {}), address)
+        command += ["--listen", self.unix_address(port), "--allow-shared-memory"]
+        command += ["--tables", self.tables, "--recipes", self.recipes]
         process = self.spawn(command, port, {})
-        server = self.with_our_client(process, port, "--tables", self.tables)
-        one_call = load_command(self.setup, server.address, self.scenario, 0.01)
-        process.wait_until(lambda: succeeds(one_call), "load its tables")
-        return server
+        process.wait_until(
+            lambda: succeeds([binary, "health", "--server", address]), "load its tables"
+        )
+        return Server(name, process, address, self.unix_address(port), self.tables)
 
-    def tonic(self, port: int) -> Server:
-        binary = self.setup.peers_folder / "tonic/release/stock-tonic"
-        return self.with_our_client(self.spawn([binary, port], port, {}), port)
+    def tonic(self, name: str, program: str, port: int) -> Server:
+        identity = certificate(self.setup) if self.scenario.tls else ()
+        command: Command = [self.setup.peers_folder / "tonic/release" / program, port, *identity]
+        return Server(name, self.spawn(command, port, {}), f"127.0.0.1:{port}")
 
-    def grpcio(self, port: int) -> Server:
-        command = self.setup.python("grpcio", "grpcio_server.py")
-        return self.with_our_client(self.spawn([*command, port], port, TUNED_MALLOC), port)
-
-    def flight(self, port: int) -> Server:
-        command = self.setup.python("flight", "flight_server.py")
-        process = self.spawn([*command, port], port, TUNED_MALLOC)
-        return self.with_python_client(process, f"127.0.0.1:{port}", "flight")
+    def python(self, name: str, port: int) -> Server:
+        command: Command = [*self.setup.python(name, f"{name}_server.py"), port]
+        return Server(name, self.spawn(command, port, TUNED_MALLOC), f"127.0.0.1:{port}")
 
     def triton(self, port: int) -> Server:
         home, models = self.setup.peers_folder / "triton", self.setup.scratch / f"models-{port}"
@@ -177,7 +155,7 @@ class Starter:
         (models / "job/config.pbtxt").write_text(triton_config(self.scenario, self.tables))
         shutil.copy(PEER_SOURCES / "triton_model.py", models / "job/1/model.py")
         shutil.copy(PEER_SOURCES / "ranking.py", models / "job/1")
-        host = self.unix_address() if self.scenario.shared_memory else "127.0.0.1"
+        host = self.unix_address(port) if self.scenario.shared_memory else "127.0.0.1"
         command: Command = [
             home / TRITON / "bin/tritonserver",
             f"--model-repository={models}",
@@ -192,16 +170,12 @@ class Starter:
         # It adds the port even to a socket's path.
         address = f"{host}:{port}"
         process.wait_until(lambda: is_listening(address), f"listen on {address}")
-        return self.with_python_client(process, address, "triton")
+        return Server("triton", process, address, address, self.tables)
 
     def tcp(self, port: int) -> Server:
-        echo = self.setup.peers_folder / "tcp/echo"
         sizes = [port, self.scenario.message_bytes(), self.scenario.in_flight]
-        return Server(
-            self.spawn([echo, "serve", *sizes], port, {}),
-            f"127.0.0.1:{port}",
-            lambda seconds: report_of([echo, "load", *sizes, MAX_CALLS, seconds]),
-        )
+        process = self.spawn([self.setup.peers_folder / "tcp/echo", "serve", *sizes], port, {})
+        return Server("tcp", process, f"127.0.0.1:{port}")
 
 
 def succeeds(command: Command) -> bool:

@@ -1,72 +1,122 @@
-"""Measures the parts that call servers: CPU a call, latency, and the ranking job."""
+"""Measures the parts that call servers."""
 
 import json
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
-from . import PRODUCT, ROOT, BenchError
-from .processes import Json, Process, output_of
+from . import BenchError
+from .clients import Client, connect, load_command, report_of
+from .fixtures import EXAMPLE_RECIPES, lookup_files, ranking_tables
+from .processes import Json, Process
 from .results import Part
 from .rounds import Setup, announced, turns
-from .scenarios import CALLS, RANKING, Scenario
-from .servers import Server, Starter, load_command, report_of
+from .scenarios import (
+    CALLS,
+    IN_PROCESS,
+    IN_REPLY,
+    LATENCY,
+    RANKING,
+    RECIPE,
+    SERVERS,
+    SMALL,
+    TRIPS,
+    Scenario,
+)
+from .servers import Starter
 
-WARM_UP_SECONDS = 0.25
-LONE = replace(CALLS["small"], in_flight=1)
-UNIQUE = replace(CALLS["stream"], size="unique")
-LARGE_STREAM = replace(CALLS["large"], stream=True)
+WARM_UP_SECONDS = 0.1
 SMALL_CALLS_PER_SECOND = 1000
+TONIC_SERVERS = ("tonic", "tuned")
 
-Contenders = dict[str, Callable[[], Json]]
+# What takes one sample, by case and contender.
+Entries = dict[tuple[str, str], Callable[[], Json]]
 
 
-def race(part: Part, case: str, contenders: Contenders) -> None:
-    for number in announced(case, part.rounds):
-        for name in turns(list(contenders), number):
-            sample = contenders[name]()
+def race(title: str, part: Part, entries: Entries) -> None:
+    for number in announced(title, part.rounds if entries else 0):
+        for case, name in turns(list(entries), number):
+            sample = entries[case, name]()
             if sample["errors"] or not sample["requests"]:
                 raise BenchError(f"{case}: calls to {name} failed: {sample}")
             part.add(case, name, sample)
 
 
-def warm_and_load(setup: Setup, server: Server) -> Json:
-    server.load(WARM_UP_SECONDS)
-    faults, cpu = server.process.page_faults(), server.process.cpu_seconds()
-    report = server.load(setup.load_seconds)
-    cpu, faults = server.process.cpu_seconds() - cpu, server.process.page_faults() - faults
-    calls = max(1, report["requests"])
+def usual_calls(scenario: Scenario, report: Json) -> float:
+    """How many calls of the usual size the load came to.
+
+    A round has too few medium or large calls for their random sizes to even out. Their cost
+    follows their bytes, so they are counted by those.
+    """
+    if scenario.vary_batch and scenario.size in ("medium", "large"):
+        return float(report["bytes_per_second"] * report["seconds"] / scenario.message_bytes())
+    return float(report["requests"])
+
+
+def warm_and_load(setup: Setup, client: Client) -> Json:
+    process, factor = client.server.process, client.scenario.time_factor
+    client.load(WARM_UP_SECONDS * factor)
+    faults, cpu = process.page_faults(), process.cpu_seconds()
+    report = client.load(setup.load_seconds * factor)
+    cpu, faults = process.cpu_seconds() - cpu, process.page_faults() - faults
+    calls = usual_calls(client.scenario, report) or 1
     return report | {"cpu_seconds": cpu / calls, "page_faults": faults / calls}
 
 
 def race_servers(
-    setup: Setup, part: Part, case: str, starter: Starter, measure: Callable[[Setup, Server], Json]
+    part: Part,
+    case: str,
+    starter: Starter,
+    peers: list[str],
+    measure: Callable[[Setup, Client], Json] = warm_and_load,
 ) -> None:
     """Each case has new servers, since an allocator's state depends on the sizes it has seen."""
-    if setup.wants(case):
-        with starter.running:
-            servers = {name: starter.start(name) for name in [PRODUCT, *part.versions]}
-            race(part, case, {name: partial(measure, setup, servers[name]) for name in servers})
+    setup = starter.setup
+    if not setup.wants(case):
+        return
+    with starter.running as running:
+        entries: Entries = {}
+        for server in starter.start_all(peers):
+            client = connect(setup, running, server, starter.scenario)
+            entries[case, server.name] = partial(measure, setup, client)
+        race(case, part, entries)
+
+
+def entries_for(starter: Starter, scenarios: dict[str, Scenario]) -> Entries:
+    """Cases that are compared with each other share their rounds, and one server of each build."""
+    setup, entries = starter.setup, Entries()
+    for server in starter.start_all([]):
+        for case in filter(setup.wants, scenarios):
+            client = connect(setup, starter.running, server, scenarios[case])
+            entries[case, server.name] = partial(warm_and_load, setup, client)
+    return entries
+
+
+def has(part: Part, title: str, *needed: str) -> bool:
+    if absent := [peer for peer in needed if peer not in part.versions]:
+        print(f"skipping {title}, which needs the peer {absent[0]}", file=sys.stderr)
+    return not absent
 
 
 def measure_calls(setup: Setup, part: Part) -> None:
+    peers = [peer for peer in TONIC_SERVERS if peer in part.versions]
     for case, scenario in CALLS.items():
-        race_servers(setup, part, case, Starter(setup, ExitStack(), scenario), warm_and_load)
+        if scenario.client == "tonic" or has(part, case, scenario.client):
+            race_servers(part, case, Starter(setup, ExitStack(), scenario), peers)
 
 
-def measure_unique(setup: Setup, part: Part) -> None:
-    race_servers(setup, part, "unique", Starter(setup, ExitStack(), UNIQUE), warm_and_load)
+def measure_servers(setup: Setup, part: Part) -> None:
+    for case, scenario in SERVERS.items():
+        race_servers(part, case, Starter(setup, ExitStack(), scenario), list(part.versions))
 
 
-def small_beside_large(setup: Setup, server: Server) -> Json:
+def small_beside_large(setup: Setup, client: Client) -> Json:
     """Small calls come at a fixed rate, so that those held up by a large one all count."""
-    large = warm_and_load(setup, server)
+    large, server = warm_and_load(setup, client), client.server
     seconds, idle = setup.load_seconds, server.process.cpu_seconds()
-    small = load_command(setup, server.address, CALLS["small"], seconds)
-    with Process(load_command(setup, server.address, LARGE_STREAM, seconds + 1)) as streamer:
+    small = load_command(setup, server, SMALL, seconds)
+    with Process(load_command(setup, server, client.scenario, seconds + 1)) as streamer:
         streamer.wait_until(
             lambda: server.process.cpu_seconds() - idle > large["cpu_seconds"], "load the server"
         )
@@ -78,16 +128,25 @@ def small_beside_large(setup: Setup, server: Server) -> Json:
 
 
 def measure_latency(setup: Setup, part: Part) -> None:
-    race_servers(setup, part, "lone", Starter(setup, ExitStack(), LONE), warm_and_load)
-    race_servers(setup, part, "tail", Starter(setup, ExitStack(), LARGE_STREAM), small_beside_large)
+    for case, measure in (("lone", warm_and_load), ("tail", small_beside_large)):
+        starter = Starter(setup, ExitStack(), LATENCY[case])
+        race_servers(part, case, starter, list(part.versions), measure)
 
 
-def make_tables(setup: Setup) -> Path:
-    """They are kept with the peers, since they take 640 MB and some seconds to make."""
-    folder = setup.peers_folder / "tables"
-    if not all((folder / name).exists() for name in ("item.npy", "author.npy")):
-        output_of([*setup.python("numpy", ROOT / "examples/make_tables.py"), folder])
-    return folder
+def measure_recipe(setup: Setup, part: Part) -> None:
+    if any(map(setup.wants, RECIPE)) and has(part, "the recipe", "grpcio"):
+        with ExitStack() as running:
+            starter = Starter(setup, running, RECIPE["lookups"], *lookup_files(setup))
+            race("recipe", part, entries_for(starter, RECIPE))
+
+
+def measure_ranking(setup: Setup, part: Part) -> None:
+    if has(part, "the ranking job", "numpy"):
+        peers = [peer for peer in part.versions if peer != "numpy"]
+        for case in filter(setup.wants, RANKING):
+            tables = ranking_tables(setup)
+            starter = Starter(setup, ExitStack(), RANKING[case], tables, EXAMPLE_RECIPES)
+            race_servers(part, case, starter, peers)
 
 
 def in_process(local: Process, scenario: Scenario, seconds: float) -> Json:
@@ -95,21 +154,16 @@ def in_process(local: Process, scenario: Scenario, seconds: float) -> Json:
     return local.ask(scenario.order(seconds))
 
 
-def measure_ranking(setup: Setup, part: Part) -> None:
-    if "numpy" not in part.versions:
-        print("skipping the ranking job, whose tables the peer numpy makes", file=sys.stderr)
+def measure_trips(setup: Setup, part: Part) -> None:
+    if not (any(map(setup.wants, TRIPS | IN_PROCESS)) and has(part, "trips", "numpy", "grpcio")):
         return
-    servers = [PRODUCT, *(peer for peer in part.versions if peer != "numpy")]
-    for case in filter(setup.wants, RANKING):
-        scenario, tables = RANKING[case], make_tables(setup)
-        with ExitStack() as running:
-            starter = Starter(setup, running, scenario, tables)
-            contenders: Contenders = {
-                name: partial(warm_and_load, setup, starter.start(name)) for name in servers
-            }
-            if scenario.shared_memory:
-                command = [*setup.python("numpy", "numpy_ranking.py"), tables]
-                local = running.enter_context(Process(command))
-                local.ask({})
-                contenders["numpy"] = partial(in_process, local, scenario, setup.load_seconds)
-            race(part, case, contenders)
+    tables = ranking_tables(setup)
+    with ExitStack() as running:
+        entries = entries_for(Starter(setup, running, IN_REPLY, tables, EXAMPLE_RECIPES), TRIPS)
+        local = running.enter_context(Process([*setup.python("numpy", "numpy_ranking.py"), tables]))
+        local.ask({})
+        for case in filter(setup.wants, IN_PROCESS):
+            entries[case, "numpy"] = partial(
+                in_process, local, IN_PROCESS[case], setup.load_seconds
+            )
+        race("trips", part, entries)

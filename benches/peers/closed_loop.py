@@ -19,7 +19,7 @@ Call = tuple[Reply, Callable[[bytes], bool]]
 def concat_inputs(order: Json) -> tuple[list[NDArray[Any]], bytes]:
     """Random inputs, and the bytes of their concat."""
     rng = np.random.default_rng(1)
-    shape: list[int] = order["shape"]
+    shape: list[int] = [order["rows"], order["columns"]]
     inputs = [rng.random(shape, np.float32) for _ in range(order["inputs"])]
     return inputs, np.concatenate(inputs, axis=1).tobytes()
 

@@ -8,42 +8,44 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-CANDIDATES = 500
+MAX_CANDIDATES = 7500
 USER_WIDTH, CROSS_WIDTH = 200, 13
-# Checking a result empties the caches, which would slow the call after it.
-CALLS_PER_CHECK = 32
 
 
 class Ranking:
     """Holds the tables, and every buffer that a call needs."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, only_checks: bool = False) -> None:
         # NumPy reads them into its own memory and asks for huge pages, as the product does.
-        self.item: Array = np.load(folder / "item.npy")
-        self.author: Array = np.load(folder / "author.npy")
-        self.items = np.empty((CANDIDATES, self.item.shape[1]), np.float16)
-        self.authors = np.empty((CANDIDATES, self.author.shape[1]), np.float16)
+        # A client that only checks results maps them instead.
+        self.item: Array = np.load(folder / "item.npy", "r" if only_checks else None)
+        self.author: Array = np.load(folder / "author.npy", "r" if only_checks else None)
+        self.items = np.empty((MAX_CANDIDATES, self.item.shape[1]), np.float16)
+        self.authors = np.empty((MAX_CANDIDATES, self.author.shape[1]), np.float16)
         width = USER_WIDTH + self.item.shape[1] + self.author.shape[1] + CROSS_WIDTH
-        self.features = np.empty((CANDIDATES, width), np.float16)
+        self.features = np.empty((MAX_CANDIDATES, width), np.float16)
         self.rng = np.random.default_rng()
 
-    def draw(self) -> list[Array]:
-        """The inputs of one call, with fresh random ids."""
+    def draw(self, fewest: int, most: int) -> list[Array]:
+        """The inputs of one call, with a random number of candidates and fresh random ids."""
+        count = int(self.rng.integers(fewest, most + 1))
         return [
             self.rng.random((1, USER_WIDTH), np.float32).astype(np.float16),
-            self.rng.integers(len(self.item), size=CANDIDATES),
-            self.rng.integers(len(self.author), size=CANDIDATES),
-            self.rng.random((CANDIDATES, CROSS_WIDTH), np.float32).astype(np.float16),
+            self.rng.integers(len(self.item), size=count),
+            self.rng.integers(len(self.author), size=count),
+            self.rng.random((count, CROSS_WIDTH), np.float32).astype(np.float16),
         ]
 
     def assemble(self, user: Array, item_ids: Array, author_ids: Array, cross: Array) -> Array:
+        count = len(item_ids)
+        items, authors, features = self.items[:count], self.authors[:count], self.features[:count]
         # "clip" is the mode in which take writes straight to its output.
-        self.item.take(item_ids, axis=0, out=self.items, mode="clip")
-        self.author.take(author_ids, axis=0, out=self.authors, mode="clip")
-        users = np.broadcast_to(user, (CANDIDATES, USER_WIDTH))
-        np.concatenate([users, self.items, self.authors, cross], axis=1, out=self.features)
-        return self.features
+        self.item.take(item_ids, axis=0, out=items, mode="clip")
+        self.author.take(author_ids, axis=0, out=authors, mode="clip")
+        users = np.broadcast_to(user, (count, USER_WIDTH))
+        np.concatenate([users, items, authors, cross], axis=1, out=features)
+        return features
 
     def expected(self, user: Array, item_ids: Array, author_ids: Array, cross: Array) -> bytes:
-        users = np.tile(user, (CANDIDATES, 1))
+        users = np.tile(user, (len(item_ids), 1))
         return np.hstack([users, self.item[item_ids], self.author[author_ids], cross]).tobytes()

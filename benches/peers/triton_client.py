@@ -9,7 +9,7 @@ from queue import SimpleQueue
 import grpc
 from closed_loop import Call, Reply, concat_inputs, drive
 from grpc_options import OPTIONS
-from ranking import CALLS_PER_CHECK, Array, Ranking
+from ranking import Array, Ranking
 from tritonclient.grpc.service_pb2 import (
     ModelInferRequest,
     SystemSharedMemoryRegisterRequest,
@@ -58,7 +58,10 @@ def load_ranking_into(region: SharedMemory, stub: Stub, job: Ranking, order: Jso
     numbers = count()
 
     def send() -> Call:
-        inputs, is_checked = job.draw(), next(numbers) % CALLS_PER_CHECK == 0
+        inputs, is_checked = (
+            job.draw(*order["row_range"]),
+            next(numbers) % order["check_every"] == 0,
+        )
         request = encode(inputs)
         parameters = request.outputs.add(name="output").parameters
         parameters["shared_memory_region"].string_param = region.name
@@ -69,7 +72,10 @@ def load_ranking_into(region: SharedMemory, stub: Stub, job: Ranking, order: Jso
             future.result()
             return b""
 
-        return wait, lambda _: not is_checked or bytes(region.buf or b"") == job.expected(*inputs)
+        def is_right(_reply: bytes) -> bool:
+            return not is_checked or bytes(region.buf or b"").startswith(job.expected(*inputs))
+
+        return wait, is_right
 
     stub.SystemSharedMemoryRegister(
         SystemSharedMemoryRegisterRequest(name=region.name, key=region.name, byte_size=region.size)
@@ -81,16 +87,22 @@ def load_ranking_into(region: SharedMemory, stub: Stub, job: Ranking, order: Jso
 
 def load_ranking(stub: Stub, job: Ranking, order: Json) -> Json:
     if order["shared_memory"]:
-        region = SharedMemory(create=True, size=job.features.nbytes)
+        region = SharedMemory(create=True, size=job.features[: order["row_range"][1]].nbytes)
         try:
             return load_ranking_into(region, stub, job, order)
         finally:
             region.close()
             region.unlink()
 
+    numbers = count()
+
     def send() -> Call:
-        inputs = job.draw()
-        return call(stub, encode(inputs)), lambda reply: reply == job.expected(*inputs)
+        inputs, is_checked = (
+            job.draw(*order["row_range"]),
+            next(numbers) % order["check_every"] == 0,
+        )
+        wait = call(stub, encode(inputs))
+        return wait, lambda reply: not is_checked or reply == job.expected(*inputs)
 
     return drive(order, send)
 
@@ -98,7 +110,7 @@ def load_ranking(stub: Stub, job: Ranking, order: Json) -> Json:
 def main() -> None:
     channel = grpc.insecure_channel(sys.argv[1], OPTIONS)
     stub = Stub(channel)
-    job = Ranking(Path(sys.argv[2])) if sys.argv[2:] else None
+    job = Ranking(Path(sys.argv[2]), only_checks=True) if sys.argv[2:] else None
     answer_each(lambda order: load_ranking(stub, job, order) if job else load_concat(stub, order))
 
 

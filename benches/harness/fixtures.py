@@ -1,0 +1,37 @@
+"""Makes the files that servers and clients are given: tables, a recipe, and a certificate."""
+
+from pathlib import Path
+
+from . import ROOT
+from .processes import output_of
+from .rounds import Setup
+
+EXAMPLE_RECIPES = ROOT / "examples/recipes"
+
+
+def ranking_tables(setup: Setup) -> Path:
+    """They are kept with the peers, since they take 640 MB and some seconds to make."""
+    folder = setup.peers_folder / "tables"
+    if not all((folder / name).exists() for name in ("item.npy", "author.npy")):
+        output_of([*setup.python("numpy", ROOT / "examples/make_tables.py"), folder])
+    return folder
+
+
+def lookup_files(setup: Setup) -> tuple[Path, Path]:
+    """The folders of the 26 tables, and of the recipe that reads them."""
+    tables, recipes = setup.peers_folder / "lookup-tables", setup.scratch / "lookup-recipes"
+    output_of([*setup.python("grpcio", "lookups.py"), tables, recipes])
+    return tables, recipes
+
+
+def certificate(setup: Setup) -> tuple[Path, Path]:
+    """A certificate for loopback that is its own authority, and its key."""
+    cert, key = setup.scratch / "cert.pem", setup.scratch / "key.pem"
+    if not cert.exists():
+        request = (
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
+            " -subj /CN=bench -addext subjectAltName=IP:127.0.0.1"
+            " -addext basicConstraints=critical,CA:FALSE"
+        )
+        output_of([*request.split(), "-out", cert, "-keyout", key])
+    return cert, key
