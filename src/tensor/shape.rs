@@ -25,6 +25,11 @@ impl Shape {
         Ok(Self(dims.iter().map(|&dim| dim as u64).collect()))
     }
 
+    /// As protobuf carries it.
+    pub fn signed(&self) -> Vec<i64> {
+        self.iter().map(|&dim| dim as i64).collect()
+    }
+
     /// The shape whose dims are these lists, one after another.
     pub fn joined(lists: &[&[u64]]) -> Result<Self> {
         let mut dims = SmallVec::new();

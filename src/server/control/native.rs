@@ -84,7 +84,7 @@ fn table((name, Tensor { spec, table, .. }): (&String, &Tensor)) -> proto::Table
     proto::TableInfo {
         name: name.clone(),
         dtype: spec.dtype() as i32,
-        shape: spec.shape().iter().map(|&dim| dim as i64).collect(),
+        shape: spec.shape().signed(),
         keyed: table.as_ref().is_some_and(|table| table.keys.is_some()),
         device: if on_gpu { proto::Device::Cuda } else { proto::Device::Cpu }.into(),
     }

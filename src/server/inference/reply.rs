@@ -2,7 +2,6 @@
 
 use bytes::Bytes;
 use foldhash::HashMap;
-use prost::Message;
 
 use super::{VERSION, datatypes, request::shared_range};
 use crate::{
@@ -153,13 +152,13 @@ impl Asked {
             head.outputs.push(InferOutputTensor {
                 name,
                 datatype: datatypes::name(spec.dtype()).into(),
-                shape: spec.shape().iter().map(|&dim| dim as i64).collect(),
+                shape: spec.shape().signed(),
                 parameters: parameters.collect(),
             });
             contents.push(data);
         }
         let mut outbox = Outbox::default();
-        let length = outbox.inference(&head.encode_to_vec().into(), &contents, streamed, response);
+        let length = outbox.inference(&head, &contents, streamed, response);
         Ok((outbox, length))
     }
 

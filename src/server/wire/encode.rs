@@ -1,165 +1,32 @@
 //! Writes replies as gRPC messages in which large tensors are referred to, not copied.
 //!
-//! The generated encoders need one contiguous buffer, and a copy of every LoD for each output.
-//! So the few reply messages are written here, by their field numbers in the schema.
+//! prost needs one contiguous buffer, and a copy of every LoD for each output. So it encodes each
+//! message's small fields, and the large ones are appended here, by their numbers in the schema.
 
 use std::{collections::VecDeque, mem};
 
 use bytes::Bytes;
 use prost::{
     Message,
-    encoding::{encode_varint, encoded_len_varint},
+    encoding::{WireType, encode_key, encode_varint, encoded_len_varint, uint64},
 };
 use smallvec::SmallVec;
 
 use super::{
-    fields::{DELIMITED, VARINT},
     frames::PREFIX_BYTES,
-    proto,
+    proto::{self, stream_response::Body, tensor::Payload},
 };
 use crate::{
-    engine::{DeviceKind, Response, Stats},
+    engine::{DeviceKind, Response},
     error::Error,
     limits::MAX_COPIED_OUTPUT_BYTES,
-    memory::SharedRange,
-    tensor::{self, Layout, Spec},
+    tensor::{Layout, Tensor},
 };
 
 /// Enough copied bytes to be worth a frame of their own, which the socket takes without another copy.
 const FULL_BYTES: usize = 256 << 10;
 /// More than most messages need around their data.
 const FRAMING_BYTES: usize = 128;
-
-/// Where fields go. Writing a message to a `usize` measures it.
-trait Sink {
-    fn varint(&mut self, value: u64);
-
-    fn data(&mut self, data: &Bytes);
-
-    #[inline(always)]
-    fn number(&mut self, field: u64, value: u64) {
-        if value != 0 {
-            self.varint(field << 3 | VARINT);
-            self.varint(value);
-        }
-    }
-
-    #[inline(always)]
-    fn header(&mut self, field: u64, length: usize) {
-        self.varint(field << 3 | DELIMITED);
-        self.varint(length as u64);
-    }
-
-    fn bytes(&mut self, field: u64, data: &Bytes) {
-        self.header(field, data.len());
-        self.data(data);
-    }
-
-    fn text(&mut self, field: u64, text: &str) {
-        self.bytes(field, &Bytes::copy_from_slice(text.as_bytes()));
-    }
-
-    fn nested(&mut self, field: u64, message: &impl Fields) {
-        self.header(field, message.length());
-        message.write(self);
-    }
-}
-
-trait Fields {
-    fn write(&self, sink: &mut (impl Sink + ?Sized));
-
-    fn length(&self) -> usize {
-        let mut length = 0;
-        self.write(&mut length);
-        length
-    }
-}
-
-impl Sink for usize {
-    fn varint(&mut self, value: u64) {
-        *self += encoded_len_varint(value);
-    }
-
-    fn data(&mut self, data: &Bytes) {
-        *self += data.len();
-    }
-
-    fn nested(&mut self, field: u64, message: &impl Fields) {
-        let length = message.length();
-        self.header(field, length);
-        *self += length;
-    }
-}
-
-/// A packed list of integers.
-impl Fields for &[u64] {
-    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
-        self.iter().for_each(|&value| sink.varint(value));
-    }
-}
-
-struct LodLevel<'a>(&'a [u64]);
-
-impl Fields for LodLevel<'_> {
-    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
-        sink.nested(1, &self.0);
-    }
-}
-
-/// Each output's `lod` fields, encoded. A split's pieces share one LoD, and so share its bytes.
-fn encode_lods(outputs: &[tensor::Tensor]) -> Vec<Bytes> {
-    let mut encoded = Vec::new();
-    if outputs.iter().any(|output| output.spec.lod().depth() > 0) {
-        for sharing in outputs.chunk_by(|a, b| a.spec.lod().is_shared_with(b.spec.lod())) {
-            let levels =
-                || sharing[0].spec.lod().levels().iter().map(|level| LodLevel(level.offsets()));
-            let mut length = 0;
-            levels().for_each(|level| length.nested(4, &level));
-            let mut bytes = Vec::with_capacity(length);
-            levels().for_each(|level| bytes.nested(4, &level));
-            encoded.extend(std::iter::repeat_n(Bytes::from(bytes), sharing.len()));
-        }
-    }
-    encoded
-}
-
-struct Tensor<'a> {
-    name: Option<&'a String>,
-    spec: &'a Spec,
-    /// Encoded.
-    lod: Option<&'a Bytes>,
-    payload: Payload<'a>,
-}
-
-enum Payload<'a> {
-    Data(&'a Bytes),
-    Chunked,
-    Shared(&'a SharedRange),
-}
-
-impl Fields for SharedRange {
-    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
-        sink.text(1, self.region());
-        sink.number(2, self.offset);
-        sink.number(3, self.size());
-    }
-}
-
-impl Fields for Tensor<'_> {
-    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
-        let Self { name, spec, lod, payload } = self;
-        name.iter().for_each(|name| sink.text(1, name));
-        sink.number(2, spec.dtype() as u64);
-        sink.nested(3, &&spec.shape()[..]);
-        lod.iter().for_each(|lod| sink.data(lod));
-        sink.number(5, layout(spec.layout()) as u64);
-        match payload {
-            Payload::Data(data) => sink.bytes(6, data),
-            Payload::Chunked => sink.number(7, 1),
-            Payload::Shared(range) => sink.nested(9, *range),
-        }
-    }
-}
 
 pub fn layout(layout: Layout) -> proto::Layout {
     match layout {
@@ -177,104 +44,98 @@ pub fn device(kind: DeviceKind) -> proto::Device {
     }
 }
 
-impl Fields for Stats {
-    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
-        sink.number(1, device(self.device) as u64);
-        sink.number(2, self.cache_hit.into());
-        sink.number(3, self.batch_jobs as u64);
-        sink.number(4, self.queue_time.as_nanos() as u64);
-        sink.number(5, self.kernel_time.as_nanos() as u64);
-        sink.number(6, self.missing_ids);
-    }
+/// The size of a field of this many bytes, whose number is below 16.
+fn field_bytes(length: usize) -> usize {
+    1 + encoded_len_varint(length as u64) + length
 }
 
-/// A response in which the outputs at some positions, given in order, are marked `chunked`.
+fn start_field(number: u32, length: usize, bytes: &mut Vec<u8>) {
+    encode_key(number, WireType::LengthDelimited, bytes);
+    encode_varint(length as u64, bytes);
+}
+
+/// A tensor's `lod` fields.
+fn encode_lod(tensor: &Tensor) -> Bytes {
+    let levels = tensor.spec.lod().levels().iter();
+    let levels = levels.map(|level| (level, uint64::encoded_len_packed(1, level.offsets())));
+    let mut bytes = Vec::with_capacity(levels.clone().map(|(_, size)| field_bytes(size)).sum());
+    for (level, size) in levels {
+        start_field(4, size, &mut bytes);
+        uint64::encode_packed(1, level.offsets(), &mut bytes);
+    }
+    bytes.into()
+}
+
+struct Output<'a> {
+    head: proto::Tensor,
+    /// Encoded. A split's pieces share one LoD, and so share its bytes.
+    lod: Bytes,
+    data: Option<&'a Bytes>,
+    length: usize,
+}
+
 struct RunResponse<'a> {
-    response: &'a Response,
-    chunked: &'a [usize],
-    lods: Vec<Bytes>,
-    /// Measured once, since every message around this one asks for it.
+    head: proto::RunResponse,
+    outputs: SmallVec<[Output<'a>; 1]>,
     length: usize,
 }
 
 impl<'a> RunResponse<'a> {
-    fn new(response: &'a Response, chunked: &'a [usize]) -> Self {
-        let unmeasured =
-            Self { response, chunked, lods: encode_lods(&response.outputs), length: 0 };
-        let mut length = 0;
-        unmeasured.write(&mut length);
-        Self { length, ..unmeasured }
-    }
-}
-
-impl Fields for RunResponse<'_> {
-    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
-        let Self { response, chunked, lods, .. } = self;
-        sink.nested(2, &response.stats);
-        for (at, output) in response.outputs.iter().enumerate() {
-            let payload = match response.regions.get(at) {
-                Some(Some(range)) => Payload::Shared(range),
-                _ if chunked.binary_search(&at).is_ok() => Payload::Chunked,
-                _ => Payload::Data(&output.data),
+    /// The outputs at the `chunked` positions, which are in order, go without their data.
+    fn new(
+        Response { outputs: tensors, stats, names, regions, .. }: &'a Response,
+        chunked: &[usize],
+    ) -> Self {
+        let mut outputs = SmallVec::<[Output<'_>; 1]>::with_capacity(tensors.len());
+        for (at, tensor @ Tensor { spec, data, .. }) in tensors.iter().enumerate() {
+            let payload = match regions.get(at) {
+                Some(Some(range)) => {
+                    let (region, offset, size) =
+                        (range.region().into(), range.offset, range.size());
+                    Some(Payload::Shared(proto::SharedMemory { region, offset, size }))
+                }
+                _ => chunked.binary_search(&at).is_ok().then_some(Payload::Chunked(true)),
             };
-            let name = response.names.as_ref().and_then(|names| names.get(at));
-            sink.nested(1, &Tensor { name, spec: &output.spec, lod: lods.get(at), payload });
+            let lod = match outputs.last() {
+                _ if spec.lod().depth() == 0 => Bytes::new(),
+                Some(last) if tensors[at - 1].spec.lod().is_shared_with(spec.lod()) => {
+                    last.lod.clone()
+                }
+                _ => encode_lod(tensor),
+            };
+            let data = payload.is_none().then_some(data);
+            let head = proto::Tensor {
+                name: names.as_ref().map_or_else(String::new, |names| names[at].clone()),
+                dtype: spec.dtype() as i32,
+                shape: spec.shape().signed(),
+                lod: Vec::new(),
+                layout: layout(spec.layout()).into(),
+                payload,
+            };
+            let length =
+                head.encoded_len() + lod.len() + data.map_or(0, |it| field_bytes(it.len()));
+            outputs.push(Output { head, lod, data, length });
         }
+        let stats = Some(proto::Stats {
+            device: device(stats.device).into(),
+            cache_hit: stats.cache_hit,
+            batch_jobs: stats.batch_jobs as u32,
+            queue_ns: stats.queue_time.as_nanos() as u64,
+            kernel_ns: stats.kernel_time.as_nanos() as u64,
+            missing_ids: stats.missing_ids,
+        });
+        let head = proto::RunResponse { outputs: Vec::new(), stats };
+        let length = outputs.iter().map(|output| field_bytes(output.length)).sum::<usize>();
+        Self { length: head.encoded_len() + length, head, outputs }
     }
 
-    fn length(&self) -> usize {
-        self.length
-    }
-}
-
-struct Chunk<'a>(usize, &'a Bytes);
-
-impl Fields for Chunk<'_> {
-    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
-        sink.number(1, self.0 as u64);
-        sink.bytes(2, self.1);
-    }
-}
-
-impl Fields for Error {
-    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
-        let (reason, message) = (self.reason(), self.message().to_owned());
-        let error =
-            proto::Error { code: reason.code() as i32, reason: reason.name().to_owned(), message };
-        sink.data(&error.encode_to_vec().into());
-    }
-}
-
-struct StreamResponse<'a, B> {
-    id: u64,
-    /// The body's field number, and the body.
-    body: (u64, &'a B),
-    last: bool,
-}
-
-impl<B: Fields> Fields for StreamResponse<'_, B> {
-    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
-        sink.number(1, self.id);
-        sink.number(5, self.last.into());
-        sink.nested(self.body.0, self.body.1);
-    }
-}
-
-/// An encoded `ModelInferResponse`, and its `raw_output_contents`.
-struct InferResponse<'a>(&'a Bytes, &'a [Bytes]);
-
-impl Fields for InferResponse<'_> {
-    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
-        sink.data(self.0);
-        self.1.iter().for_each(|data| sink.bytes(6, data));
-    }
-}
-
-struct StreamInferResponse<'a>(InferResponse<'a>);
-
-impl Fields for StreamInferResponse<'_> {
-    fn write(&self, sink: &mut (impl Sink + ?Sized)) {
-        sink.nested(2, &self.0);
+    fn write(&self, outbox: &mut Outbox) {
+        self.head.encode_raw(&mut outbox.staged.bytes);
+        for Output { head, lod, data, length } in &self.outputs {
+            outbox.nested(1, *length, head);
+            outbox.append(lod);
+            data.iter().for_each(|data| outbox.bytes(6, data));
+        }
     }
 }
 
@@ -319,72 +180,58 @@ impl AsRef<[u8]> for Kept {
     }
 }
 
-impl Sink for Vec<u8> {
-    #[inline(always)]
-    fn varint(&mut self, value: u64) {
-        encode_varint(value, self);
-    }
-
-    fn data(&mut self, data: &Bytes) {
-        self.extend_from_slice(data);
-    }
-}
-
-impl Sink for Outbox {
-    #[inline(always)]
-    fn varint(&mut self, value: u64) {
-        self.staged.bytes.varint(value);
-    }
-
-    fn data(&mut self, data: &Bytes) {
-        if data.len() < MAX_COPIED_OUTPUT_BYTES {
-            return self.staged.bytes.extend_from_slice(data);
-        }
-        self.staged.memory.push(self.writing.clone());
-        self.ready.push_back(self.staged.take());
-        // An encoded LoD is no slice of the response's memory, and must keep its reservation too.
-        let kept = Kept { bytes: data.clone(), _memory: self.writing.clone() };
-        self.ready.push_back(Bytes::from_owner(kept));
-    }
-}
-
 impl Outbox {
     /// Returns the message's length.
     pub fn response(&mut self, response: &Response) -> usize {
-        self.message(&RunResponse::new(response, &[]), response.memory.clone())
+        let body = RunResponse::new(response, &[]);
+        self.message(&(), body.length, &response.memory, |outbox| body.write(outbox))
     }
 
     pub fn result(&mut self, id: u64, response: &Response, chunked: &[usize]) {
-        let message = StreamResponse {
-            id,
-            body: (2, &RunResponse::new(response, chunked)),
-            last: chunked.is_empty(),
-        };
-        self.message(&message, response.memory.clone());
+        let head = proto::StreamResponse { id, body: None, last: chunked.is_empty() };
+        let body = RunResponse::new(response, chunked);
+        self.message(&head, field_bytes(body.length), &response.memory, |outbox| {
+            outbox.nested(2, body.length, &());
+            body.write(outbox);
+        });
     }
 
     pub fn chunk(&mut self, id: u64, tensor: usize, data: Bytes, last: bool) {
-        self.message(&StreamResponse { id, body: (3, &Chunk(tensor, &data)), last }, data.clone());
+        let head = proto::StreamResponse { id, body: None, last };
+        let chunk = proto::Chunk { tensor: tensor as u32, data: Bytes::new() };
+        let length = chunk.encoded_len() + field_bytes(data.len());
+        self.message(&head, field_bytes(length), &data, |outbox| {
+            outbox.nested(3, length, &chunk);
+            outbox.bytes(2, &data);
+        });
     }
 
     pub fn error(&mut self, id: u64, error: &Error) {
-        self.message(&StreamResponse { id, body: (4, error), last: true }, Bytes::new());
+        let (reason, message) = (error.reason(), error.message().to_owned());
+        let error =
+            proto::Error { code: reason.code() as i32, reason: reason.name().into(), message };
+        let whole = proto::StreamResponse { id, body: Some(Body::Error(error)), last: true };
+        self.message(&whole, 0, &Bytes::new(), |_| {});
     }
 
-    /// The Open Inference Protocol's reply. Returns its length.
+    /// A `ModelInferResponse` and its `raw_output_contents`. Returns the message's length.
     pub fn inference(
         &mut self,
-        head: &Bytes,
+        head: &impl Message,
         contents: &[Bytes],
         streamed: bool,
         response: &Response,
     ) -> usize {
-        let (message, memory) = (InferResponse(head, contents), response.memory.clone());
-        if streamed {
-            self.message(&StreamInferResponse(message), memory)
-        } else {
-            self.message(&message, memory)
+        let raw_bytes: usize = contents.iter().map(|data| field_bytes(data.len())).sum();
+        let raw = |outbox: &mut Self| contents.iter().for_each(|data| outbox.bytes(6, data));
+        if !streamed {
+            return self.message(head, raw_bytes, &response.memory, raw);
         }
+        let length = head.encoded_len() + raw_bytes;
+        self.message(&(), field_bytes(length), &response.memory, |outbox| {
+            outbox.nested(2, length, head);
+            raw(outbox);
+        })
     }
 
     /// Makes room at once for the results that will share the next frame, given their data's sizes.
@@ -420,19 +267,49 @@ impl Outbox {
         self.ready.iter().map(|piece| piece.len() as u64).sum()
     }
 
-    fn message(&mut self, message: &impl Fields, memory: Bytes) -> usize {
-        let length = message.length();
-        self.writing = memory;
+    /// Writes a message's prefix and `head`, and lets `rest` write the `rest_bytes` that follow.
+    fn message(
+        &mut self,
+        head: &impl Message,
+        rest_bytes: usize,
+        memory: &Bytes,
+        rest: impl FnOnce(&mut Self),
+    ) -> usize {
+        let length = head.encoded_len() + rest_bytes;
+        self.writing = memory.clone();
         let copied = if length < 2 * MAX_COPIED_OUTPUT_BYTES { length } else { FRAMING_BYTES };
         self.staged.bytes.reserve(PREFIX_BYTES + copied);
         self.staged.bytes.push(0);
         self.staged.bytes.extend_from_slice(&(length as u32).to_be_bytes());
-        message.write(self);
+        head.encode_raw(&mut self.staged.bytes);
+        rest(self);
         let memory = mem::take(&mut self.writing);
         if !self.staged.bytes.is_empty() {
             self.staged.memory.push(memory);
         }
         length
+    }
+
+    /// Starts an embedded message of `length` bytes, with its small fields.
+    fn nested(&mut self, number: u32, length: usize, head: &impl Message) {
+        start_field(number, length, &mut self.staged.bytes);
+        head.encode_raw(&mut self.staged.bytes);
+    }
+
+    fn bytes(&mut self, number: u32, data: &Bytes) {
+        start_field(number, data.len(), &mut self.staged.bytes);
+        self.append(data);
+    }
+
+    fn append(&mut self, data: &Bytes) {
+        if data.len() < MAX_COPIED_OUTPUT_BYTES {
+            return self.staged.bytes.extend_from_slice(data);
+        }
+        self.staged.memory.push(self.writing.clone());
+        self.ready.push_back(self.staged.take());
+        // An encoded LoD is no slice of the response's memory, and must keep its reservation too.
+        let kept = Kept { bytes: data.clone(), _memory: self.writing.clone() };
+        self.ready.push_back(Bytes::from_owner(kept));
     }
 }
 
