@@ -4,21 +4,27 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{DeviceInfo, DeviceKind, cache::Cache, reply::Outputs};
+use super::{
+    DeviceInfo, DeviceKind,
+    cache::Cache,
+    planner::regions,
+    reply::{Outputs, Pending, Recipient, Running},
+};
 use crate::{
     backend::{Backend, Inputs, Target, Targets, Work, Worker},
     error::{Result, error},
-    memory::{Buffer, SharedRange},
+    memory::{Buffer, Pool, SharedRange},
+    metrics::OpLabel,
     op::{Key, Specs, Stage},
     plan::{OUTPUT_ALIGN, Plan, Primitive, RowMaps, Sizes},
-    scheduler::Workers,
+    scheduler::{Job, Workers},
 };
 
 pub(super) struct Device<B: Backend> {
     name: String,
     pub backend: B,
     pub workers: Workers<B::Tuning>,
-    cache: Cache<B::Tuning>,
+    pub cache: Cache<B::Tuning>,
 }
 
 impl<B: Backend> Device<B> {
@@ -37,15 +43,30 @@ impl<B: Backend> Device<B> {
         DeviceInfo { kind, name: self.name.clone(), description, workers: self.workers.count() }
     }
 
-    pub fn count_hit(&self) {
-        self.cache.count_hit();
+    /// Binds a stage to its cached primitive. `None` once the recipient has been told why there is no job.
+    pub fn bind(
+        &self,
+        Stage { key, maps, sources, outputs, computed, .. }: Stage,
+        label: OpLabel,
+        pending: Pending<impl Recipient>,
+        pool: &Arc<Pool>,
+    ) -> Option<(Job<B::Tuning>, Bound<B::Tuning>)> {
+        let build = |key: &Key| Primitive::new(key.lower(), |pattern| self.backend.tune(pattern));
+        let (primitive, cache_hit) = self.cache.get_or_build(key, build);
+        let regions = regions(&pending.particulars.sharing);
+        let bound = match bind(maps, &sources, outputs, computed, regions, primitive) {
+            Ok(bound) => Bound { cache_hit, ..bound },
+            Err(error) => {
+                pending.fail(error);
+                return None;
+            }
+        };
+        Some((bound.job(sources, label, pending, pool)?, bound))
     }
 
-    /// The key's primitive, and whether it was cached.
-    pub fn primitive(&self, key: Key) -> (Arc<Primitive<B::Tuning>>, bool) {
-        self.cache.get_or_build(key, |key| {
-            Primitive::new(key.lower(), |pattern| self.backend.tune(pattern))
-        })
+    pub fn push(&self, job: Job<B::Tuning>) {
+        let cost = self.backend.cost(&job.work);
+        self.workers.push(job, cost);
     }
 }
 
@@ -57,10 +78,29 @@ pub(super) struct Bound<T> {
     buffer_bytes: u64,
     /// The outputs that the host writes.
     computed: Vec<(Target, Bytes)>,
+    pub cache_hit: bool,
 }
 
 impl<T> Bound<T> {
-    pub fn work(
+    /// `None` once the recipient has been told why there is none.
+    pub fn job(
+        &self,
+        sources: Inputs,
+        label: OpLabel,
+        pending: Pending<impl Recipient>,
+        pool: &Arc<Pool>,
+    ) -> Option<Job<T>> {
+        match self.work(sources, |bytes| pool.take(bytes)) {
+            Ok((work, outputs)) => {
+                let owner = Running { pending, outputs, cache_hit: self.cache_hit };
+                return Some(Job::new(work, label, Box::new(owner)));
+            }
+            Err(error) => pending.fail(error),
+        }
+        None
+    }
+
+    fn work(
         &self,
         sources: Inputs,
         allocate: impl FnOnce(usize) -> Result<Buffer>,
@@ -80,7 +120,7 @@ impl<T> Bound<T> {
 }
 
 /// `regions` has the places of the outputs that do not go in the job's buffer.
-pub(super) fn bind<T>(
+fn bind<T>(
     maps: RowMaps,
     sources: &[Bytes],
     specs: Specs,
@@ -114,7 +154,7 @@ pub(super) fn bind<T>(
         slots,
     )?;
     let outputs = Outputs(specs.into_iter().zip(offsets).collect());
-    Ok(Bound { plan: Arc::new(plan), targets, outputs, buffer_bytes, computed })
+    Ok(Bound { plan: Arc::new(plan), targets, outputs, buffer_bytes, computed, cache_hit: false })
 }
 
 /// Binds a stage to a primitive that the caller keeps, and gives it memory.

@@ -2,7 +2,10 @@
 
 use super::device::Device;
 use crate::{
-    backend::cpu::{Cpu, Tuning},
+    backend::{
+        Backend,
+        cpu::{Cpu, Tuning},
+    },
     scheduler::{Job, MAX_BATCH_JOBS, run_batch},
 };
 
@@ -20,7 +23,8 @@ impl InlineBatch {
         self.jobs.is_empty()
     }
 
-    pub(super) fn add(&mut self, cpu: &Device<Cpu>, job: Job<Tuning>, cost: u64) {
+    pub(super) fn add(&mut self, cpu: &Device<Cpu>, job: Job<Tuning>) {
+        let cost = cpu.backend.cost(&job.work);
         if cost > MAX_COST.min(cpu.backend.part_bytes) {
             return cpu.workers.push(job, cost);
         }

@@ -26,11 +26,11 @@ pub use request::{Computation, Draft, Request, Sharing, Wanted};
 
 use self::{
     device::{Bound, Device},
-    reply::{Pending, Running},
+    reply::Pending,
 };
 use crate::{
     backend::{
-        Backend, Inputs,
+        Inputs,
         cpu::{Cpu, Tuning},
         cuda::{self, FaultHook, Gpu, GpuWorker},
     },
@@ -38,15 +38,15 @@ use crate::{
     error::{Error, Result, error},
     memory::{Budget, Pool, Regions, Reservation},
     metrics::OpLabel,
-    op::{Key, Stage},
-    scheduler::Job,
+    op::Key,
 };
 
 /// Bounds what one [`Template`] holds.
 const MAX_TEMPLATE_TENSORS: usize = 128;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DeviceKind {
+    #[default]
     Cpu,
     Cuda,
 }
@@ -197,31 +197,23 @@ impl Engine {
         batch: &mut InlineBatch,
         recipient: impl Recipient,
     ) -> Option<Template> {
-        let Ready { needs, stage, label, device, sharing, names, earlier } = ready;
+        let Ready { needs, stage, label, particulars } = ready;
         let is_plain = matches!(stage.key, Key::Splice(_))
-            && sharing.is_none()
-            && names.is_none()
+            && particulars.sharing.is_none()
+            && particulars.names.is_none()
             && stage.sources.len() + stage.outputs.len() <= MAX_TEMPLATE_TENSORS;
-        let pending = Pending {
-            device,
-            sharing,
-            names,
-            earlier,
-            missing_ids: stage.missing_ids,
-            ..Pending::new(recipient, reservation, needs.reply_bytes)
-        };
-        match (device, &self.gpus) {
+        let pending =
+            Pending { recipient, reservation, reply_bytes: needs.reply_bytes, particulars };
+        match (pending.particulars.device, &self.gpus) {
             (DeviceKind::Cpu, _) => {
-                let push = |job, cost| batch.add(&self.cpu, job, cost);
-                let (bound, cache_hit) =
-                    self.bind_and_push(&self.cpu, stage, label, pending, push)?;
-                return (is_plain && cache_hit).then_some(Template { label, needs, bound });
+                let (job, bound) = self.cpu.bind(stage, label, pending, &self.pool)?;
+                batch.add(&self.cpu, job);
+                return (is_plain && bound.cache_hit).then_some(Template { label, needs, bound });
             }
             (DeviceKind::Cuda, Ok(gpus)) => {
                 let gpu = self.pick(gpus);
-                self.bind_and_push(gpu, stage, label, pending, |job, cost| {
-                    gpu.workers.push(job, cost)
-                });
+                let (job, _) = gpu.bind(stage, label, pending, &self.pool)?;
+                gpu.push(job);
             }
             (DeviceKind::Cuda, Err(why)) => pending.fail(why.clone()),
         }
@@ -236,15 +228,11 @@ impl Engine {
         batch: &mut InlineBatch,
         recipient: impl Recipient,
     ) {
-        self.cpu.count_hit();
-        let pending = Pending::new(recipient, reservation, needs.reply_bytes);
-        match bound.work(inputs, |bytes| self.pool.take(bytes)) {
-            Ok((work, outputs)) => {
-                let (cost, owner) =
-                    (self.cpu.backend.cost(&work), Running { pending, outputs, cache_hit: true });
-                batch.add(&self.cpu, Job::new(work, *label, Box::new(owner)), cost);
-            }
-            Err(error) => pending.fail(error),
+        self.cpu.cache.count_hit();
+        let (reply_bytes, particulars) = (needs.reply_bytes, Default::default());
+        let pending = Pending { recipient, reservation, reply_bytes, particulars };
+        if let Some(job) = bound.job(inputs, *label, pending, &self.pool) {
+            batch.add(&self.cpu, job);
         }
     }
 
@@ -288,43 +276,6 @@ impl Engine {
         let first = self.next_gpu.fetch_add(1, Ordering::Relaxed) % gpus.len();
         let mut in_turn = gpus[first..].iter().chain(&gpus[..first]);
         in_turn.find(|gpu| gpu.backend.check_healthy().is_ok()).unwrap_or(&gpus[first])
-    }
-
-    /// Hands `push` the stage's job and its cost. Returns what was bound and whether its primitive was
-    /// cached, or `None` once the recipient has been told why there is no job.
-    fn bind_and_push<B: Backend>(
-        &self,
-        device: &Device<B>,
-        Stage { key, maps, sources, outputs, computed, .. }: Stage,
-        label: OpLabel,
-        pending: Pending<impl Recipient>,
-        push: impl FnOnce(Job<B::Tuning>, u64),
-    ) -> Option<(Bound<B::Tuning>, bool)> {
-        let (primitive, cache_hit) = device.primitive(key);
-        let bound = device::bind(
-            maps,
-            &sources,
-            outputs,
-            computed,
-            planner::regions(&pending.sharing),
-            primitive,
-        );
-        match bound
-            .and_then(|bound| Ok((bound.work(sources, |bytes| self.pool.take(bytes))?, bound)))
-        {
-            Ok(((work, outputs), bound)) => {
-                let cost = device.backend.cost(&work);
-                push(
-                    Job::new(work, label, Box::new(Running { pending, outputs, cache_hit })),
-                    cost,
-                );
-                Some((bound, cache_hit))
-            }
-            Err(error) => {
-                pending.fail(error);
-                None
-            }
-        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Computation, DeviceKind, Request, Response, Sharing, Stats};
+use super::{Computation, DeviceKind, Request, Response, Sharing, Stats, reply::Particulars};
 use crate::{
     error::{Result, ensure},
     limits::{MAX_COPIED_OUTPUT_BYTES, MAX_REPLY_OFFSETS},
@@ -54,11 +54,7 @@ pub struct Ready {
     pub needs: Needs,
     pub(super) stage: Stage,
     pub(super) label: OpLabel,
-    pub(super) device: DeviceKind,
-    pub(super) sharing: Option<Box<Sharing>>,
-    pub(super) names: Option<Arc<[String]>>,
-    /// The sum over the temporaries before it.
-    pub(super) earlier: Option<Stats>,
+    pub(super) particulars: Particulars,
 }
 
 /// A request's memory, beside its inputs.
@@ -114,14 +110,9 @@ impl Planner {
             if let Some(sharing) = sharing {
                 sharing.fit(outputs).map_err(|cause| cause.within(work.title()))?;
             }
-            let size = ReplySize::of(outputs, regions(sharing), new_offsets)?;
-            *inline_bytes = size.inline_bytes;
-            let working_bytes = meter.require(size.bytes.saturating_add(job_bytes))?;
-            Ok::<_, Pause>(Needs {
-                working_bytes,
-                reply_bytes: size.bytes,
-                inline_bytes: size.inline_bytes,
-            })
+            let needs = Needs::of(outputs, regions(sharing), new_offsets, job_bytes)?;
+            *inline_bytes = needs.inline_bytes;
+            Ok::<_, Pause>(Needs { working_bytes: meter.require(needs.working_bytes)?, ..needs })
         };
         let (stage, needs, names) = match &*work {
             Computation::Op(op) => {
@@ -130,21 +121,14 @@ impl Planner {
                     Some(outline) => outline,
                     unchecked => unchecked.insert(op.check(&tensors)?),
                 };
-                let needs = require(
-                    meter,
-                    &outline.outputs,
-                    outline.new_offsets,
-                    job_bytes(outline, tensors.len()),
-                )?;
+                let job_bytes = job_bytes(outline, tensors.len());
+                let needs = require(meter, &outline.outputs, outline.new_offsets, job_bytes)?;
                 meter.charge(outline.binding_bytes())?;
                 let binding = op.bind(&tensors, outline)?;
                 drop(tensors);
                 let Outline { key, outputs, .. } = state.outline.take().expect("it was just bound");
-                (
-                    Stage::of(key, outputs, binding, inputs.drain(..).map(|input| input.data)),
-                    needs,
-                    None,
-                )
+                let sources = inputs.drain(..).map(|input| input.data);
+                (Stage::of(key, outputs, binding, sources), needs, None)
             }
             Computation::Program { program, positions, compiled } => {
                 let evaluation = state.evaluation.get_or_insert_with(|| {
@@ -161,8 +145,8 @@ impl Planner {
                         require(meter, &stage.outputs, 0, stage.described_bytes())?
                     }
                     Progress::Temporary(stage) => {
-                        let size = ReplySize::of(&stage.outputs, &[], 0)?.bytes;
-                        meter.require(size.saturating_add(stage.described_bytes()))?;
+                        let needs = Needs::of(&stage.outputs, &[], 0, stage.described_bytes())?;
+                        meter.require(needs.working_bytes)?;
                         Needs::default()
                     }
                 };
@@ -178,16 +162,15 @@ impl Planner {
         };
         // Only the job may keep the inputs now, since their memory is given back when it has run.
         self.state.evaluation = None;
-        Ok(Next::Last(Ready {
-            names,
-            sharing: self.request.sharing.take(),
-            ..self.ready(stage, needs)
-        }))
+        let mut ready = self.ready(stage, needs);
+        (ready.particulars.names, ready.particulars.sharing) = (names, self.request.sharing.take());
+        Ok(Next::Last(ready))
     }
 
     fn ready(&self, stage: Stage, needs: Needs) -> Ready {
-        let (label, device, earlier) = (self.request.work.label(), self.device, self.earlier);
-        Ready { needs, stage, label, device, sharing: None, names: None, earlier }
+        let (device, earlier, missing_ids) = (self.device, self.earlier, stage.missing_ids);
+        let particulars = Particulars { device, earlier, missing_ids, ..Default::default() };
+        Ready { needs, stage, label: self.request.work.label(), particulars }
     }
 }
 
@@ -225,8 +208,8 @@ pub fn forecast(request: &Request) -> Result<u64> {
         Computation::Op(op) if op.lacks_counts(&tensors) => Ok(0),
         Computation::Op(op) => {
             let outline = op.check(&tensors)?;
-            let size = ReplySize::of(&outline.outputs, regions, outline.new_offsets)?;
-            Ok(size.bytes.saturating_add(job_bytes(&outline, inputs.len())))
+            let job_bytes = job_bytes(&outline, inputs.len());
+            Ok(Needs::of(&outline.outputs, regions, outline.new_offsets, job_bytes)?.working_bytes)
         }
         Computation::Program { program, positions, .. } => {
             let mut steps =
@@ -234,9 +217,9 @@ pub fn forecast(request: &Request) -> Result<u64> {
             let mut meter = Meter::default();
             meter.allow(0, false);
             match steps.check(&mut meter) {
-                Ok(true) => Ok(ReplySize::of(&steps.outputs(), regions, 0)?
-                    .bytes
-                    .saturating_add(PROGRAM_BYTES)),
+                Ok(true) => {
+                    Ok(Needs::of(&steps.outputs(), regions, 0, PROGRAM_BYTES)?.working_bytes)
+                }
                 Ok(false) | Err(Pause::Room(_) | Pause::Slow) => Ok(0),
                 Err(Pause::Failed(error)) => Err(error),
             }
@@ -251,14 +234,14 @@ fn job_bytes(outline: &Outline, inputs: usize) -> u64 {
     outline.map_bytes.saturating_add(BYTES_PER_TENSOR * inputs as u64)
 }
 
-struct ReplySize {
-    bytes: u64,
-    inline_bytes: u64,
-}
-
-impl ReplySize {
+impl Needs {
     /// `new_offsets` counts the LoDs that the outputs do not have yet.
-    fn of(outputs: &[Spec], regions: &[Option<SharedRange>], new_offsets: u64) -> Result<Self> {
+    fn of(
+        outputs: &[Spec],
+        regions: &[Option<SharedRange>],
+        new_offsets: u64,
+        job_bytes: u64,
+    ) -> Result<Self> {
         let offsets =
             new_offsets + outputs.iter().map(|output| output.lod().offset_count()).sum::<u64>();
         ensure!(
@@ -270,15 +253,15 @@ impl ReplySize {
         let sharing = outputs.chunk_by(|a, b| a.lod().is_shared_with(b.lod()));
         let held_offsets =
             new_offsets + sharing.map(|outputs| outputs[0].lod().offset_count()).sum::<u64>();
-        let mut size =
-            Self { bytes: offsets * WIRE_BYTES_PER_OFFSET + 8 * held_offsets, inline_bytes: 0 };
+        let mut reply_bytes = offsets * WIRE_BYTES_PER_OFFSET + 8 * held_offsets;
+        let mut inline_bytes = 0u64;
         for (at, output) in outputs.iter().enumerate() {
             let bytes = if let Some(Some(_)) = regions.get(at) { 0 } else { output.bytes() };
             let framing =
                 BYTES_PER_TENSOR + OUTPUT_ALIGN + bytes.min(MAX_COPIED_OUTPUT_BYTES as u64);
-            size.bytes = size.bytes.saturating_add(bytes + framing);
-            size.inline_bytes = size.inline_bytes.saturating_add(bytes);
+            reply_bytes = reply_bytes.saturating_add(bytes + framing);
+            inline_bytes = inline_bytes.saturating_add(bytes);
         }
-        Ok(size)
+        Ok(Self { working_bytes: reply_bytes.saturating_add(job_bytes), reply_bytes, inline_bytes })
     }
 }

@@ -78,16 +78,23 @@ impl Outputs {
     }
 }
 
+/// What a response says beside its tensors' bytes. The default is a plain op's, on the CPU.
+#[derive(Default)]
+pub(super) struct Particulars {
+    pub device: DeviceKind,
+    pub sharing: Option<Box<Sharing>>,
+    pub names: Option<Arc<[String]>>,
+    /// The sum over the temporaries before it.
+    pub earlier: Option<Stats>,
+    pub missing_ids: u64,
+}
+
 /// A request that has its memory but no job yet.
 pub(super) struct Pending<R> {
     pub recipient: R,
     pub reservation: Reservation,
     pub reply_bytes: u64,
-    pub device: DeviceKind,
-    pub sharing: Option<Box<Sharing>>,
-    pub names: Option<Arc<[String]>>,
-    pub earlier: Option<Stats>,
-    pub missing_ids: u64,
+    pub particulars: Particulars,
 }
 
 pub(super) struct Running<R> {
@@ -97,21 +104,6 @@ pub(super) struct Running<R> {
 }
 
 impl<R: Recipient> Pending<R> {
-    /// For a plain op on the CPU.
-    pub fn new(recipient: R, reservation: Reservation, reply_bytes: u64) -> Self {
-        let (sharing, names, earlier, missing_ids) = Default::default();
-        Self {
-            recipient,
-            reservation,
-            reply_bytes,
-            device: DeviceKind::Cpu,
-            sharing,
-            names,
-            earlier,
-            missing_ids,
-        }
-    }
-
     pub fn fail(self, error: Error) {
         drop(self.reservation);
         self.recipient.deliver(Err(error));
@@ -124,42 +116,29 @@ impl<R: Recipient> Owner for Running<R> {
     }
 
     fn finish(self: Box<Self>, outcome: Result<Done>) {
-        let verified =
-            |done| self.pending.sharing.as_deref().map_or(Ok(()), Sharing::verify).map(|()| done);
-        let Done { output, batch_jobs, queue_time, kernel_time } = match outcome.and_then(verified)
-        {
+        let Self { pending, outputs, cache_hit } = *self;
+        let sharing = pending.particulars.sharing.as_deref();
+        let outcome =
+            outcome.and_then(|done| sharing.map_or(Ok(()), Sharing::verify).and(Ok(done)));
+        let Done { output, batch_jobs, queue_time, kernel_time } = match outcome {
             Ok(done) => done,
-            Err(error) => return self.pending.fail(error),
+            Err(error) => return pending.fail(error),
         };
-        let Pending {
-            recipient,
-            mut reservation,
-            reply_bytes,
-            device,
-            sharing,
-            names,
-            earlier,
-            missing_ids,
-        } = self.pending;
+        let Pending { recipient, mut reservation, reply_bytes, particulars } = pending;
+        let Particulars { device, sharing, names, earlier, missing_ids } = particulars;
         if reservation.bytes() > reply_bytes + MIN_RETURNED_BYTES {
             reservation.shrink_to(reply_bytes);
         }
         let memory = reservation.cover(output);
-        let mut stats = Stats {
-            device,
-            cache_hit: self.cache_hit,
-            batch_jobs,
-            queue_time,
-            kernel_time,
-            missing_ids,
-        };
+        let mut stats =
+            Stats { device, cache_hit, batch_jobs, queue_time, kernel_time, missing_ids };
         if let Some(earlier) = earlier {
             stats.cache_hit &= earlier.cache_hit;
             stats.queue_time += earlier.queue_time;
             stats.kernel_time += earlier.kernel_time;
         }
         let regions = sharing.map(|sharing| sharing.outputs).unwrap_or_default();
-        let outputs = self.outputs.within(&memory, &regions);
+        let outputs = outputs.within(&memory, &regions);
         recipient.deliver(Ok(Response { outputs, stats, names, regions, memory }));
     }
 }

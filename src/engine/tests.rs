@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use super::{canaries::only_stage, *};
 use crate::{
     backend::{
-        Task, Worker,
+        Backend, Task, Worker,
         cpu::{Family, Isa, Tuning},
     },
     error::Reason,
@@ -372,18 +372,18 @@ fn a_worker_survives_a_panic_and_skips_abandoned_jobs() {
             vec![Generator::new(0).plain(Dtype::Int8, &[3])],
         );
         let (sender, receiver) = tokio::sync::oneshot::channel();
-        let (pending, mut job) = (Pending::new(sender, engine.budget.reservation(), 0), None);
+        let (reservation, particulars) = (engine.budget.reservation(), Default::default());
+        let pending = Pending { recipient: sender, reservation, reply_bytes: 0, particulars };
         let (stage, label) = (only_stage(&request).unwrap(), request.work.label());
-        engine.bind_and_push(&engine.cpu, stage, label, pending, |made, _| job = Some(made));
-        (job.unwrap(), receiver)
+        (engine.cpu.bind(stage, label, pending, &engine.pool).unwrap().0, receiver)
     };
     let outcome = |abandoned: usize| {
         (0..abandoned).for_each(|_| {
             let (job, _) = submit();
-            engine.cpu.workers.push(job, 0);
+            engine.cpu.push(job);
         });
         let (job, receiver) = submit();
-        engine.cpu.workers.push(job, 0);
+        engine.cpu.push(job);
         release.send(()).unwrap();
         receiver
             .blocking_recv()

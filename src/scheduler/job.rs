@@ -32,7 +32,7 @@ pub struct Done {
 
 pub struct Job<T> {
     /// Before the owner, so that a dropped job frees its memory before its reservation.
-    pub(super) work: Work<T>,
+    pub work: Work<T>,
     owner: Box<dyn Owner>,
     op: OpLabel,
     queued_at: Instant,

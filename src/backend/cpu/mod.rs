@@ -24,10 +24,7 @@ pub use tuning::Tuning;
 
 use self::isa::Mode;
 use super::{Backend, Task, Work, Worker};
-use crate::{
-    error::Result,
-    plan::{Pattern, Plan},
-};
+use crate::{error::Result, plan::Pattern};
 
 /// About 100 µs of copying: long enough to repay taking it from the queue, and short enough that
 /// a small job behind it hardly waits.
@@ -49,20 +46,17 @@ impl Cpu {
         let streaming_bytes = isa::last_level_cache_bytes() / isa.profile().large_output_divisor;
         Self { isa, streaming_bytes, part_bytes: PART_BYTES }
     }
-
-    /// Roughly the plan's time, as the bytes that a plain copy would move meanwhile.
-    pub fn cost_of(plan: &Plan<Tuning>) -> u64 {
-        let runs: u64 =
-            plan.passes().map(|(pass, map)| pass.moves().len() as u64 * (16 + map.steps())).sum();
-        plan.moved_bytes() + 2 * runs
-    }
 }
 
 impl Backend for Cpu {
     type Tuning = Tuning;
 
+    /// Roughly the plan's time, as the bytes that a plain copy would move meanwhile.
     fn cost(&self, work: &Work<Tuning>) -> u64 {
-        Self::cost_of(work.plan())
+        let passes = work.plan().passes();
+        let runs: u64 =
+            passes.map(|(pass, map)| pass.moves().len() as u64 * (16 + map.steps())).sum();
+        work.plan().moved_bytes() + 2 * runs
     }
 
     fn batch_bytes(&self) -> u64 {
