@@ -48,47 +48,34 @@ pub enum Code {
 
 impl Reason {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::BadRequest => "BAD_REQUEST",
-            Self::BadTensor => "BAD_TENSOR",
-            Self::BadLod => "BAD_LOD",
-            Self::DtypeMismatch => "DTYPE_MISMATCH",
-            Self::ShapeMismatch => "SHAPE_MISMATCH",
-            Self::IndexOutOfRange => "INDEX_OUT_OF_RANGE",
-            Self::TooLarge => "TOO_LARGE",
-            Self::Overloaded => "OVERLOADED",
-            Self::ShuttingDown => "SHUTTING_DOWN",
-            Self::NotFound => "NOT_FOUND",
-            Self::NotLoaded => "NOT_LOADED",
-            Self::Unsupported => "UNSUPPORTED",
-            Self::DeviceFault => "DEVICE_FAULT",
-            Self::Stalled => "STALLED",
-            Self::Cancelled => "CANCELLED",
-            Self::DeadlineExceeded => "DEADLINE_EXCEEDED",
-            Self::Unauthenticated => "UNAUTHENTICATED",
-            Self::Internal => "INTERNAL",
-        }
+        self.on_the_wire().0
     }
 
     pub fn code(self) -> Code {
+        self.on_the_wire().1
+    }
+
+    fn on_the_wire(self) -> (&'static str, Code) {
         match self {
-            Self::BadRequest
-            | Self::BadTensor
-            | Self::BadLod
-            | Self::DtypeMismatch
-            | Self::ShapeMismatch
-            | Self::IndexOutOfRange => Code::InvalidArgument,
-            Self::TooLarge => Code::ResourceExhausted,
-            // Another replica can serve what a broken device or file cannot.
-            Self::Overloaded | Self::ShuttingDown | Self::DeviceFault | Self::NotLoaded => {
-                Code::Unavailable
-            }
-            Self::NotFound => Code::NotFound,
-            Self::Unsupported => Code::FailedPrecondition,
-            Self::Cancelled => Code::Cancelled,
-            Self::DeadlineExceeded | Self::Stalled => Code::DeadlineExceeded,
-            Self::Unauthenticated => Code::Unauthenticated,
-            Self::Internal => Code::Internal,
+            Self::BadRequest => ("BAD_REQUEST", Code::InvalidArgument),
+            Self::BadTensor => ("BAD_TENSOR", Code::InvalidArgument),
+            Self::BadLod => ("BAD_LOD", Code::InvalidArgument),
+            Self::DtypeMismatch => ("DTYPE_MISMATCH", Code::InvalidArgument),
+            Self::ShapeMismatch => ("SHAPE_MISMATCH", Code::InvalidArgument),
+            Self::IndexOutOfRange => ("INDEX_OUT_OF_RANGE", Code::InvalidArgument),
+            Self::TooLarge => ("TOO_LARGE", Code::ResourceExhausted),
+            Self::Overloaded => ("OVERLOADED", Code::Unavailable),
+            Self::ShuttingDown => ("SHUTTING_DOWN", Code::Unavailable),
+            Self::NotFound => ("NOT_FOUND", Code::NotFound),
+            // Another replica can serve what a broken file or device cannot.
+            Self::NotLoaded => ("NOT_LOADED", Code::Unavailable),
+            Self::DeviceFault => ("DEVICE_FAULT", Code::Unavailable),
+            Self::Unsupported => ("UNSUPPORTED", Code::FailedPrecondition),
+            Self::Cancelled => ("CANCELLED", Code::Cancelled),
+            Self::DeadlineExceeded => ("DEADLINE_EXCEEDED", Code::DeadlineExceeded),
+            Self::Stalled => ("STALLED", Code::DeadlineExceeded),
+            Self::Unauthenticated => ("UNAUTHENTICATED", Code::Unauthenticated),
+            Self::Internal => ("INTERNAL", Code::Internal),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Reads what people write: times, and small text files however their editor saved them.
+//! Reads what people write: times, sizes, and small text files however their editor saved them.
 
 use std::{
     fs::File,
@@ -39,4 +39,13 @@ pub fn time(text: &str) -> Result<Duration, String> {
 
 pub fn positive_time(text: &str) -> Result<Duration, String> {
     Some(time(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "expected more than 0".into())
+}
+
+/// A positive size such as `64MiB`, `1GB` or `4096`.
+pub fn size(text: &str) -> Result<u64, String> {
+    match text.parse::<bytesize::ByteSize>().map(|size| size.as_u64()) {
+        Ok(bytes @ 1..=0x4000_0000_0000) => Ok(bytes),
+        Ok(_) => Err("expected a size from 1 byte to 64TiB".to_owned()),
+        Err(_) => Err("expected a size such as 64MiB".to_owned()),
+    }
 }

@@ -2,10 +2,9 @@
 
 use std::{num::NonZero, path::PathBuf, thread};
 
-use bytesize::ByteSize;
 use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
 
-use crate::{catalog::Folders, engine::DeviceKind, memory::system};
+use crate::{catalog::Folders, engine::DeviceKind, memory::system, text};
 
 const MAX_THREADS: u64 = 1024;
 
@@ -37,7 +36,7 @@ pub struct Catalog {
     recipes: Option<PathBuf>,
 
     /// The memory for tables and their keys [default: half of what the process may use]
-    #[arg(long, env = "TENSORSPLICE_TABLE_MEMORY", value_name = "SIZE", value_parser = size)]
+    #[arg(long, env = "TENSORSPLICE_TABLE_MEMORY", value_name = "SIZE", value_parser = text::size)]
     table_memory: Option<u64>,
 }
 
@@ -49,15 +48,6 @@ impl Catalog {
     pub fn table_memory(&self) -> u64 {
         self.table_memory
             .unwrap_or_else(|| system::usable_bytes().map_or(1 << 30, |bytes| bytes / 2))
-    }
-}
-
-/// A positive size such as `64MiB`, `1GB` or `4096`.
-pub fn size(text: &str) -> Result<u64, String> {
-    match text.parse::<ByteSize>().map(|size| size.as_u64()) {
-        Ok(bytes @ 1..=0x4000_0000_0000) => Ok(bytes),
-        Ok(_) => Err("expected a size from 1 byte to 64TiB".to_owned()),
-        Err(_) => Err("expected a size such as 64MiB".to_owned()),
     }
 }
 

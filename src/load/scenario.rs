@@ -101,25 +101,15 @@ impl Scenario {
 
     /// How many different requests are made beforehand; none if each is drawn afresh.
     pub fn variants(self, vary: bool) -> u64 {
-        match self {
-            Self::Small => 64,
+        match (self, vary) {
+            (Self::Small, _) => 64,
             // Far more than a server remembers.
-            Self::Unique => 1024,
-            Self::Medium => {
-                if vary {
-                    32
-                } else {
-                    4
-                }
-            }
-            Self::Large => {
-                if vary {
-                    5
-                } else {
-                    2
-                }
-            }
-            Self::Ranking => 0,
+            (Self::Unique, _) => 1024,
+            (Self::Medium, true) => 32,
+            (Self::Medium, false) => 4,
+            (Self::Large, true) => 5,
+            (Self::Large, false) => 2,
+            (Self::Ranking, _) => 0,
         }
     }
 

@@ -11,6 +11,7 @@ mod io_threads;
 mod layers;
 mod method;
 mod native;
+mod options;
 mod pipeline;
 mod record;
 mod router;
@@ -21,6 +22,7 @@ mod wire;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+pub use options::Options;
 use tokio::{
     net::TcpListener,
     signal::unix::{Signal, SignalKind, signal},
@@ -28,7 +30,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
-pub use transport::{Address, tls::TlsFiles};
+pub use transport::Address;
 pub use wire::{decode, encode, proto};
 
 use self::{
@@ -38,7 +40,7 @@ use self::{
     layers::{Auth, Gate, Layers, Slots, Tokens},
     pipeline::Limits,
     scrape::Pages,
-    transport::{Allowance, Listener, Settings},
+    transport::{Allowance, Listener, Settings, tls},
 };
 use crate::{
     catalog::{Folders, GpuTables, TableLoader},
@@ -52,58 +54,56 @@ const POOL_UPKEEP: Duration = Duration::from_secs(5);
 /// The part of the drain timeout that is kept for the process to exit in.
 const EXIT_TIME: Duration = Duration::from_millis(100);
 
-pub struct Config {
-    pub listen: Vec<Address>,
-    pub metrics_listen: String,
-    pub max_message_bytes: usize,
-    pub max_connections: u32,
-    pub max_calls: u32,
-    pub stall_timeout: Duration,
-    pub drain_timeout: Duration,
-    pub tls: Option<TlsFiles>,
-    pub token_file: Option<PathBuf>,
-    pub folders: Folders,
-    pub table_memory: u64,
-    pub gpu_tables: Vec<String>,
+pub fn serve(
+    options: &Options,
+    engine: engine::Config,
+    folders: &Folders,
+    table_memory: u64,
+) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(run(options, engine, folders, table_memory))
 }
 
-pub fn serve(config: &Config, engine: engine::Config) -> Result<()> {
-    tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?
-        .block_on(run(config, engine))
-}
-
-async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
+async fn run(
+    options: &Options,
+    mut engine: engine::Config,
+    folders: &Folders,
+    table_memory: u64,
+) -> Result<()> {
     // Whatever can fail comes before the first log line, so that a failure is the only line.
     let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    let tls = options.tls_cert.as_deref().zip(options.tls_key.as_deref());
     let settings = Arc::new(Settings {
-        tls: config.tls.as_ref().map(TlsFiles::load).transpose()?,
-        stall_timeout: config.stall_timeout,
+        tls: tls
+            .map(|(cert, key)| tls::acceptor(cert, key, options.tls_client_ca.as_deref()))
+            .transpose()?,
+        stall_timeout: options.stall_timeout,
         allowance: Allowance::beside(engine.memory_budget),
     });
-    let auth = Arc::new(auth(config)?);
-    config.folders.check_readable()?;
-    let (listeners, scrapes) = bind(config).await?;
+    let auth = Arc::new(auth(options)?);
+    folders.check_readable()?;
+    let (listeners, scrapes) = bind(options).await?;
     let recorder = metrics::install()?;
     let device_lost = CancellationToken::new();
     let lost = device_lost.clone();
     engine.on_fault = Arc::new(move || lost.cancel());
     let (threads, engine) = (engine.workers, Arc::new(Engine::start(&engine)?));
-    let tables = table_loader(config, &engine)?;
-    let limits =
-        Limits { max_message_bytes: config.max_message_bytes, stall_timeout: config.stall_timeout };
+    let tables = table_loader(options, table_memory, &engine)?;
+    let limits = Limits {
+        max_message_bytes: options.max_message_size,
+        stall_timeout: options.stall_timeout,
+    };
     let layers =
-        Layers { gate: Gate::default(), auth, slots: Slots::new(config.max_calls as usize) };
-    let control = Control::new(&engine, config.max_message_bytes).await?;
+        Layers { gate: Gate::default(), auth, slots: Slots::new(options.max_calls as usize) };
+    let control = Control::new(&engine, options.max_message_size).await?;
     let shared = Shared { engine, control, limits, layers, settings };
     let threads = Arc::new(IoThreads::start(threads, &shared)?);
 
     announce(&shared.engine);
     let acceptor =
-        Acceptor::new(config.max_connections, shared.engine.regions().map_or(0, |_| MAX_REGIONS));
+        Acceptor::new(options.max_connections, shared.engine.regions().map_or(0, |_| MAX_REGIONS));
     let catalog = &shared.engine.catalog;
-    catalog.watch(&config.folders, tables)?;
+    catalog.watch(folders, tables)?;
     shared.control.health.set_serving(catalog.is_ready()).await;
     info!(address = %scrapes.local_addr()?, "serving metrics");
     let pages = Pages { recorder, acceptor: Arc::clone(&acceptor), shared: shared.clone() };
@@ -111,10 +111,10 @@ async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
     tokio::spawn(trim_pool(Arc::clone(&shared.engine)));
     for listener in listeners {
         let address = listener.address()?;
-        if listener.is_beyond_loopback() && config.tls.is_none() && config.token_file.is_none() {
+        if listener.is_beyond_loopback() && tls.is_none() && options.token_file.is_none() {
             warn!(%address, "anyone who can reach this address can call: set --tls-cert or --token-file");
         }
-        info!(%address, tls = config.tls.is_some(), "listening");
+        info!(%address, tls = tls.is_some(), "listening");
         tokio::spawn(Arc::clone(&acceptor).accept(listener, Arc::clone(&threads)));
     }
     let report_health = async {
@@ -137,7 +137,7 @@ async fn run(config: &Config, mut engine: engine::Config) -> Result<()> {
     shared.layers.gate.close();
     tokio::select! {
         () = acceptor.drain() => info!("drained"),
-        () = time::sleep(config.drain_timeout.saturating_sub(EXIT_TIME)) => {
+        () = time::sleep(options.drain_timeout.saturating_sub(EXIT_TIME)) => {
             warn!("calls were still open at --drain-timeout");
         }
         () = any_of(&mut signals) => warn!("a second signal cut the drain short"),
@@ -152,34 +152,34 @@ async fn any_of([terminate, interrupt]: &mut [Signal; 2]) {
     }
 }
 
-fn table_loader(config: &Config, engine: &Engine) -> Result<Arc<TableLoader>> {
-    let mut placed = GpuTables { names: config.gpu_tables.clone(), gpus: Vec::new() };
+fn table_loader(options: &Options, table_memory: u64, engine: &Engine) -> Result<Arc<TableLoader>> {
+    let mut placed = GpuTables { names: options.gpu_tables.clone(), gpus: Vec::new() };
     if !placed.names.is_empty() {
         placed.gpus =
             engine.gpus().map_err(|why| why.clone().within("--gpu-tables"))?.cloned().collect();
     }
-    Ok(TableLoader::new(config.table_memory, placed))
+    Ok(TableLoader::new(table_memory, placed))
 }
 
-fn auth(config: &Config) -> Result<Auth> {
+fn auth(options: &Options) -> Result<Auth> {
     let load = |path: &PathBuf| {
         Tokens::load(path).with_context(|| format!("--token-file {}", path.display()))
     };
     Ok(Auth {
-        tokens: config.token_file.as_ref().map(load).transpose()?,
-        needs_certificate: config.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some()),
+        tokens: options.token_file.as_ref().map(load).transpose()?,
+        needs_certificate: options.tls_client_ca.is_some(),
     })
 }
 
-async fn bind(config: &Config) -> Result<(Vec<Listener>, TcpListener)> {
+async fn bind(options: &Options) -> Result<(Vec<Listener>, TcpListener)> {
     let mut listeners = Vec::new();
-    for address in &config.listen {
+    for address in &options.listen {
         let listener = Listener::bind(address).await;
         listeners.push(listener.with_context(|| format!("cannot listen on {address}"))?);
     }
-    let scrapes = TcpListener::bind(&config.metrics_listen)
+    let scrapes = TcpListener::bind(&options.metrics_listen)
         .await
-        .with_context(|| format!("cannot serve metrics on {}", config.metrics_listen))?;
+        .with_context(|| format!("cannot serve metrics on {}", options.metrics_listen))?;
     Ok((listeners, scrapes))
 }
 

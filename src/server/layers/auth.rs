@@ -1,13 +1,12 @@
 //! Asks every call but a probe for the credentials that the server is set to need.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
 use anyhow::ensure as require;
 use http::header::AUTHORIZATION;
 use ring::digest::{Digest, SHA256, digest};
 use subtle::{Choice, ConstantTimeEq};
 
-use super::{Answer, Concern, refuse};
 use crate::{
     error::{Result, ensure, error},
     server::method::Call,
@@ -47,7 +46,7 @@ pub struct Auth {
 }
 
 impl Auth {
-    fn check(&self, call: &Call) -> Result<()> {
+    pub fn check(&self, call: &Call) -> Result<()> {
         ensure!(
             call.connection.certified || !self.needs_certificate,
             Unauthenticated,
@@ -63,14 +62,5 @@ impl Auth {
             })?;
         ensure!(tokens.contains(token.trim()), Unauthenticated, "the bearer token is not valid");
         Ok(())
-    }
-}
-
-impl Concern for Arc<Auth> {
-    fn handle(&self, call: Call, next: impl FnOnce(Call) -> Answer) -> Answer {
-        match if call.method.is_probe() { Ok(()) } else { self.check(&call) } {
-            Ok(()) => next(call),
-            Err(error) => refuse(error),
-        }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::{Answer, Concern, refuse};
+use super::{Answer, Next, refuse};
 use crate::{
     error::error,
     server::{
@@ -14,28 +14,23 @@ use crate::{
     },
 };
 
-#[derive(Clone)]
-pub struct Deadline;
-
-impl Concern for Deadline {
-    fn handle(&self, mut call: Call, next: impl FnOnce(Call) -> Answer) -> Answer {
-        let Some(header) = call.head.headers.get("grpc-timeout") else { return next(call) };
-        let Some(timeout) = header.to_str().ok().and_then(parse) else {
-            return refuse(error!(BadRequest, "grpc-timeout must be up to 8 digits and a unit"));
-        };
-        let deadline = Instant::now() + timeout;
-        call.deadline = Some(deadline);
-        let answer = next(call);
-        Box::pin(async move {
-            if deadline <= Instant::now() {
-                return Err(deadline_passed());
-            }
-            let answer = timeout_at(deadline, answer).await;
-            let mut reply = answer.unwrap_or_else(|_| Ok(Reply::failure(deadline_passed())))?;
-            reply.deadline = Some(deadline);
-            Ok(reply)
-        })
-    }
+pub fn enforce(mut call: Call, next: &mut impl Next) -> Answer {
+    let Some(header) = call.head.headers.get("grpc-timeout") else { return next.call(call) };
+    let Some(timeout) = header.to_str().ok().and_then(parse) else {
+        return refuse(error!(BadRequest, "grpc-timeout must be up to 8 digits and a unit"));
+    };
+    let deadline = Instant::now() + timeout;
+    call.deadline = Some(deadline);
+    let answer = next.call(call);
+    Box::pin(async move {
+        if deadline <= Instant::now() {
+            return Err(deadline_passed());
+        }
+        let answer = timeout_at(deadline, answer).await;
+        let mut reply = answer.unwrap_or_else(|_| Ok(Reply::failure(deadline_passed())))?;
+        reply.deadline = Some(deadline);
+        Ok(reply)
+    })
 }
 
 fn parse(header: &str) -> Option<Duration> {

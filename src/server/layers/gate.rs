@@ -5,7 +5,6 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use super::{Answer, Concern, refuse};
 use crate::{
     error::{Result, ensure},
     server::method::Call,
@@ -21,7 +20,7 @@ impl Gate {
         self.closed.store(true, Ordering::Release);
     }
 
-    fn check(&self, call: &Call) -> Result<()> {
+    pub fn check(&self, call: &Call) -> Result<()> {
         ensure!(!self.closed.load(Ordering::Acquire), ShuttingDown, "the server is shutting down");
         ensure!(
             !call.connection.is_overflow,
@@ -29,14 +28,5 @@ impl Gate {
             "the server is at --max-connections; retry"
         );
         Ok(())
-    }
-}
-
-impl Concern for Gate {
-    fn handle(&self, call: Call, next: impl FnOnce(Call) -> Answer) -> Answer {
-        match if call.method.is_probe() { Ok(()) } else { self.check(&call) } {
-            Ok(()) => next(call),
-            Err(error) => refuse(error),
-        }
     }
 }

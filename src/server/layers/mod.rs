@@ -7,21 +7,15 @@ mod observe;
 mod protocol;
 mod slots;
 
-use std::{
-    convert::Infallible,
-    future::ready,
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::{convert::Infallible, future::ready, sync::Arc};
 
 pub use auth::{Auth, Tokens};
 use futures_util::future::LocalBoxFuture;
 pub use gate::Gate;
 use http::Request;
 pub use slots::Slots;
-use tower::{Layer, Service, ServiceBuilder};
+use tower::{Service, ServiceBuilder, service_fn};
 
-use self::{deadline::Deadline, observe::Observe, protocol::Protocol};
 use super::{
     method::Call,
     transport::{Incoming, Reply},
@@ -40,62 +34,39 @@ pub struct Layers {
     pub slots: Slots,
 }
 
+/// A service that is always ready, as all are here: no layer queues.
+pub trait Next: Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone {}
+
+impl<S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone> Next for S {}
+
 impl Layers {
     /// Outermost first.
     pub fn around(
         self,
-        router: impl Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone,
+        router: impl Next,
     ) -> impl Service<Request<Incoming>, Response = Reply, Error = Infallible, Future: 'static> + Clone
     {
+        let Self { gate, auth, slots } = self;
         ServiceBuilder::new()
             .map_request(Call::from)
-            .layer_fn(Observe)
-            .layer(Wrap(Protocol))
-            .layer(Wrap(self.auth))
-            .layer(Wrap(self.gate))
-            .layer(Wrap(self.slots))
-            .layer(Wrap(Deadline))
+            .layer_fn(|mut next| service_fn(move |call| observe::observe(call, &mut next)))
+            .layer_fn(|mut next| service_fn(move |call| protocol::screen(call, &mut next)))
+            .layer_fn(move |next| guard(next, Arc::clone(&auth), |auth, call| auth.check(call)))
+            .layer_fn(move |next| guard(next, gate.clone(), Gate::check))
+            .layer_fn(move |next| slots.clone().around(next))
+            .layer_fn(|mut next| service_fn(move |call| deadline::enforce(call, &mut next)))
             .service(router)
     }
 }
 
-/// What one layer does with a call. No layer queues, so all are always ready.
-trait Concern {
-    fn handle(&self, call: Call, next: impl FnOnce(Call) -> Answer) -> Answer;
+/// Lets through the calls that pass `check`, and all probes.
+fn guard<T: Clone>(mut next: impl Next, state: T, check: fn(&T, &Call) -> Result<()>) -> impl Next {
+    service_fn(move |call: Call| {
+        let verdict = if call.method.is_probe() { Ok(()) } else { check(&state, &call) };
+        verdict.map_or_else(refuse, |()| next.call(call))
+    })
 }
 
 fn refuse(error: Error) -> Answer {
     Box::pin(ready(Err(error)))
-}
-
-struct Wrap<C>(C);
-
-impl<C: Clone, S> Layer<S> for Wrap<C> {
-    type Service = Wrapped<C, S>;
-
-    fn layer(&self, inner: S) -> Wrapped<C, S> {
-        Wrapped { concern: self.0.clone(), inner }
-    }
-}
-
-#[derive(Clone)]
-struct Wrapped<C, S> {
-    concern: C,
-    inner: S,
-}
-
-impl<C: Concern, S: Service<Call, Response = Reply, Error = Error, Future = Answer>> Service<Call>
-    for Wrapped<C, S>
-{
-    type Response = Reply;
-    type Error = Error;
-    type Future = Answer;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, call: Call) -> Answer {
-        self.concern.handle(call, |call| self.inner.call(call))
-    }
 }

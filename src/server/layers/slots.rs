@@ -5,13 +5,14 @@ use std::sync::Arc;
 use futures_util::TryFutureExt;
 use smallvec::{SmallVec, smallvec};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tower::service_fn;
 
-use super::{Answer, Concern, refuse};
+use super::{Next, refuse};
 use crate::{
     error::{Result, error},
     server::{
         method::{Call, Method},
-        transport::{MAX_STREAM_CALLS, Reply},
+        transport::MAX_STREAM_CALLS,
     },
 };
 
@@ -50,16 +51,14 @@ impl Slots {
         }
         Ok(taken)
     }
-}
 
-impl Concern for Slots {
-    fn handle(&self, call: Call, next: impl FnOnce(Call) -> Answer) -> Answer {
-        match self.take(&call) {
-            Ok(slots) => Box::pin(next(call).map_ok(|mut reply: Reply| {
+    pub fn around(self, mut next: impl Next) -> impl Next {
+        service_fn(move |call| match self.take(&call) {
+            Ok(slots) => Box::pin(next.call(call).map_ok(|mut reply| {
                 reply.slots = slots;
                 reply
             })),
             Err(error) => refuse(error),
-        }
+        })
     }
 }

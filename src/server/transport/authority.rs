@@ -12,8 +12,8 @@ use std::{
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::framing::{Framing, Stretch};
-
+const PREFACE_BYTES: usize = 24;
+const HEAD_BYTES: usize = 9;
 const HEADERS_FRAME: u8 = 1;
 /// The header's name as HPACK spells it out: its length, then its text.
 const NAME: &[u8] = b"\x0a:authority";
@@ -29,8 +29,10 @@ impl<S> Lenient<S> {
     }
 }
 
+/// Follows the frames that a client sends, however its reads are cut. It checks nothing.
 struct Scanner {
-    framing: Framing,
+    head: Vec<u8>,
+    payload_left: usize,
     /// `None` outside a HEADERS frame.
     header: Option<Header>,
 }
@@ -47,20 +49,20 @@ enum Header {
 
 impl Scanner {
     fn new() -> Self {
-        Self { framing: Framing::new(), header: None }
+        Self { head: Vec::new(), payload_left: PREFACE_BYTES, header: None }
     }
 
     fn mend(&mut self, mut bytes: &mut [u8]) {
-        while !bytes.is_empty() {
-            let (count, stretch) = self.framing.pass(bytes);
-            let piece;
-            (piece, bytes) = bytes.split_at_mut(count);
-            self.header = match stretch {
-                Stretch::Payload => {
-                    self.header.map(|header| piece.iter_mut().fold(header, Header::step))
-                }
-                Stretch::Head(kind) => (kind == Some(HEADERS_FRAME)).then_some(Header::Name(0)),
-            };
+        while let Some(payload) = bytes.split_off_mut(..self.payload_left.min(bytes.len())) {
+            self.payload_left -= payload.len();
+            self.header = self.header.map(|header| payload.iter_mut().fold(header, Header::step));
+            let Some(byte) = bytes.split_off_first_mut() else { return };
+            self.head.push(*byte);
+            if let Ok([high, middle, low, kind, ..]) = <[u8; HEAD_BYTES]>::try_from(&*self.head) {
+                self.payload_left = u32::from_be_bytes([0, high, middle, low]) as usize;
+                self.header = (kind == HEADERS_FRAME).then_some(Header::Name(0));
+                self.head.clear();
+            }
         }
     }
 }

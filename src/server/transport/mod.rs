@@ -6,7 +6,6 @@ mod authority;
 mod call;
 mod coalesce;
 mod connection;
-mod framing;
 mod incoming;
 mod listener;
 mod stall;
