@@ -44,7 +44,7 @@ pub struct Timing {
     /// The kernel's time, as the server reports it.
     pub seconds: f64,
     pub memcpy_seconds: f64,
-    /// With checking the request, building its row tables and binding its primitive; on a GPU
+    /// With checking the request, building its row maps and binding its primitive; on a GPU
     /// also with encoding the batch, uploading its records and waiting for the launch.
     pub total_seconds: f64,
 }

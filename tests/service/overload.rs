@@ -244,9 +244,9 @@ async fn connections_past_the_bound_are_told_so_and_still_get_health() {
     let server = Server::start(&["--max-connections", "2"]);
     let members = [Connection::to(&server).await, Connection::to(&server).await];
     let request = framed(&columns(2, &[3]).0);
-    eventually("a guest was answered within its stay", async || {
-        let mut guest = server.client().await;
-        let status = guest.run(columns(2, &[3]).0).await.unwrap_err();
+    eventually("an overflow connection was answered in time", async || {
+        let mut overflow = server.client().await;
+        let status = overflow.run(columns(2, &[3]).0).await.unwrap_err();
         status.code() == Code::Unavailable && status.message().contains("--max-connections")
     })
     .await;
