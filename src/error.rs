@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+pub use tonic::Code;
+
 /// Messages quote callers' shapes and names, so their length is capped here, once.
 const MAX_MESSAGE_BYTES: usize = 768;
 const MAX_QUOTED_CHARS: usize = 64;
@@ -29,21 +31,6 @@ pub enum Reason {
     Stalled,
     Unauthenticated,
     Internal,
-}
-
-/// The gRPC status codes that a request can end with, by their numbers on the wire.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Code {
-    Ok = 0,
-    Cancelled = 1,
-    InvalidArgument = 3,
-    DeadlineExceeded = 4,
-    NotFound = 5,
-    ResourceExhausted = 8,
-    FailedPrecondition = 9,
-    Internal = 13,
-    Unavailable = 14,
-    Unauthenticated = 16,
 }
 
 impl Reason {
@@ -76,26 +63,6 @@ impl Reason {
             Self::Stalled => ("STALLED", Code::DeadlineExceeded),
             Self::Unauthenticated => ("UNAUTHENTICATED", Code::Unauthenticated),
             Self::Internal => ("INTERNAL", Code::Internal),
-        }
-    }
-}
-
-impl Code {
-    /// One more than the largest code that gRPC defines.
-    pub const COUNT: usize = 17;
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Ok => "OK",
-            Self::Cancelled => "CANCELLED",
-            Self::DeadlineExceeded => "DEADLINE_EXCEEDED",
-            Self::Unauthenticated => "UNAUTHENTICATED",
-            Self::InvalidArgument => "INVALID_ARGUMENT",
-            Self::NotFound => "NOT_FOUND",
-            Self::ResourceExhausted => "RESOURCE_EXHAUSTED",
-            Self::FailedPrecondition => "FAILED_PRECONDITION",
-            Self::Internal => "INTERNAL",
-            Self::Unavailable => "UNAVAILABLE",
         }
     }
 }

@@ -22,6 +22,7 @@ mod wire;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use metrics_exporter_prometheus::PrometheusHandle;
 pub use options::Options;
 use tokio::{
     net::TcpListener,
@@ -106,6 +107,7 @@ async fn run(
     catalog.watch(folders, tables)?;
     shared.control.health.set_serving(catalog.is_ready()).await;
     info!(address = %scrapes.local_addr()?, "serving metrics");
+    tokio::spawn(count_samples(recorder.clone()));
     let pages = Pages { recorder, acceptor: Arc::clone(&acceptor), shared: shared.clone() };
     tokio::spawn(scrape::serve(scrapes, pages));
     tokio::spawn(trim_pool(Arc::clone(&shared.engine)));
@@ -201,5 +203,12 @@ async fn trim_pool(engine: Arc<Engine>) {
     loop {
         time::sleep(POOL_UPKEEP).await;
         engine.pool().trim();
+    }
+}
+
+async fn count_samples(recorder: PrometheusHandle) {
+    loop {
+        time::sleep(metrics::UPKEEP).await;
+        recorder.run_upkeep();
     }
 }

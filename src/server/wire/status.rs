@@ -13,7 +13,7 @@ impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let reason = error.reason();
         let details = ErrorDetails::with_error_info(reason.name(), DOMAIN, HashMap::new());
-        Self::with_error_details((reason.code() as i32).into(), error.message(), details)
+        Self::with_error_details(reason.code(), error.message(), details)
     }
 }
 

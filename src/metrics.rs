@@ -1,13 +1,13 @@
 //! Every metric's name, labels and buckets. Handles are looked up once, never per request.
 
-mod histogram;
-
 use std::{sync::OnceLock, time::Duration};
 
-use metrics::{Counter, Gauge, counter, describe_counter, describe_gauge, gauge};
-use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
+use metrics::{
+    Counter, Gauge, Histogram, counter, describe_counter, describe_gauge, describe_histogram,
+    gauge, histogram,
+};
+use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
-use self::histogram::{Family, Histogram, Scale};
 use crate::error::Code;
 
 const REQUESTS: &str = "tensorsplice_requests_total";
@@ -31,33 +31,28 @@ const CATALOG_ENTRIES: &str = "tensorsplice_catalog_entries";
 const BROKEN_FILES: &str = "tensorsplice_broken_files";
 const SERVING: &str = "tensorsplice_serving";
 const BUILD_INFO: &str = "tensorsplice_build_info";
+const REQUEST_DURATION: &str = "tensorsplice_request_duration_seconds";
+const QUEUE_DURATION: &str = "tensorsplice_queue_duration_seconds";
+const BATCH_JOBS: &str = "tensorsplice_batch_jobs";
+const KERNEL_DURATION: &str = "tensorsplice_kernel_duration_seconds";
+const TRANSFER_DURATION: &str = "tensorsplice_transfer_duration_seconds";
 
-static REQUEST_DURATION: Family = Family::new(
-    "tensorsplice_request_duration_seconds",
-    Scale::TIME,
-    "From a request's arrival until its outcome is known.",
-);
-static QUEUE_DURATION: Family = Family::new(
-    "tensorsplice_queue_duration_seconds",
-    Scale::TIME,
-    "From queueing a job until its batch starts.",
-);
-static BATCH_JOBS: Family =
-    Family::new("tensorsplice_batch_jobs", Scale::COUNT, "Jobs in each batch.");
-static KERNEL_DURATION: Family = Family::new(
-    "tensorsplice_kernel_duration_seconds",
-    Scale::TIME,
-    "Time that a job's copying took.",
-);
-static TRANSFER_DURATION: Family = Family::new(
-    "tensorsplice_transfer_duration_seconds",
-    Scale::TIME,
-    "Time that a batch spent crossing to or from a GPU.",
-);
+/// The recorder keeps each sample until its upkeep runs, so this bounds what they take.
+pub const UPKEEP: Duration = Duration::from_millis(100);
 
-/// Installs the Prometheus recorder. Counters and gauges made before this record nothing.
+/// Installs the Prometheus recorder. Handles made before this record nothing.
 pub fn install() -> Result<PrometheusHandle, BuildError> {
-    let handle = PrometheusBuilder::new().install_recorder()?;
+    let doubling =
+        |first: f64, count: u32| Vec::from_iter((0..count).map(|at| first * f64::from(1 << at)));
+    let handle = PrometheusBuilder::new()
+        .set_buckets(&doubling(1e-6, 26))?
+        .set_buckets_for_metric(Matcher::Full(BATCH_JOBS.into()), &doubling(1.0, 9))?
+        .install_recorder()?;
+    describe_histogram!(REQUEST_DURATION, "From a request's arrival until its outcome is known.");
+    describe_histogram!(QUEUE_DURATION, "From queueing a job until its batch starts.");
+    describe_histogram!(BATCH_JOBS, "Jobs in each batch.");
+    describe_histogram!(KERNEL_DURATION, "Time that a job's copying took.");
+    describe_histogram!(TRANSFER_DURATION, "Time that a batch spent crossing to or from a GPU.");
     describe_counter!(REQUESTS, "Requests ended, each request on a stream counting as one.");
     describe_counter!(MOVED_BYTES, "Bytes that plans wrote.");
     describe_counter!(CACHE_HITS, "Requests whose primitive was cached.");
@@ -114,9 +109,7 @@ pub fn render(recorder: &PrometheusHandle, levels: &Levels) -> String {
     gauge!(WINDOW_BYTES).set(levels.window_bytes as f64);
     gauge!(CONNECTIONS).set(levels.connections as f64);
     gauge!(SERVING).set(f64::from(levels.serving));
-    let histograms =
-        [&REQUEST_DURATION, &QUEUE_DURATION, &BATCH_JOBS, &KERNEL_DURATION, &TRANSFER_DURATION];
-    recorder.render() + &histograms.map(Family::to_string).concat()
+    recorder.render()
 }
 
 /// The part that a stalled caller had to play.
@@ -165,16 +158,26 @@ impl OpLabel {
     }
 }
 
+const CODES: usize = Code::Unauthenticated as usize + 1;
+
+/// gRPC's spelling, as in `INVALID_ARGUMENT`.
+fn code_name(code: Code) -> String {
+    let spell = |letter: char| letter.is_uppercase().then_some('_').into_iter().chain([letter]);
+    format!("{code:?}").chars().flat_map(spell).skip(1).collect::<String>().to_uppercase()
+}
+
 /// Counts one finished request. A series appears when it is first used.
 pub fn record_request(op: OpLabel, code: Code, duration: Duration) {
-    static COUNTS: [[OnceLock<Counter>; Code::COUNT]; OpLabel::COUNT] =
-        [const { [const { OnceLock::new() }; Code::COUNT] }; OpLabel::COUNT];
+    static COUNTS: [[OnceLock<Counter>; CODES]; OpLabel::COUNT] =
+        [const { [const { OnceLock::new() }; CODES] }; OpLabel::COUNT];
     static DURATIONS: [OnceLock<Histogram>; OpLabel::COUNT] =
         [const { OnceLock::new() }; OpLabel::COUNT];
     COUNTS[op.number][code as usize]
-        .get_or_init(|| counter!(REQUESTS, "op" => op.name, "code" => code.name()))
+        .get_or_init(|| counter!(REQUESTS, "op" => op.name, "code" => code_name(code)))
         .increment(1);
-    DURATIONS[op.number].get_or_init(|| REQUEST_DURATION.with(&[("op", op.name)])).record(duration);
+    DURATIONS[op.number]
+        .get_or_init(|| histogram!(REQUEST_DURATION, "op" => op.name))
+        .record(duration);
 }
 
 /// What one device's workers record.
@@ -189,21 +192,20 @@ impl DeviceMetrics {
     pub fn new(device: &str) -> Self {
         Self {
             device: device.to_owned(),
-            queue_duration: QUEUE_DURATION.with(&[("device", device)]),
-            batch_jobs: BATCH_JOBS.with(&[("device", device)]),
+            queue_duration: histogram!(QUEUE_DURATION, "device" => device.to_owned()),
+            batch_jobs: histogram!(BATCH_JOBS, "device" => device.to_owned()),
             kernels: Default::default(),
         }
     }
 
     pub fn record_batch(&self, jobs: usize) {
-        self.batch_jobs.record_count(jobs as u64);
+        self.batch_jobs.record(jobs as f64);
     }
 
     pub fn record_job(&self, op: OpLabel, queued: Duration, kernel: Duration, moved_bytes: u64) {
         let (duration, moved) = self.kernels[op.number].get_or_init(|| {
-            let labels = [("op", op.name), ("device", &self.device)];
-            let owned = labels.map(|(key, value)| (key, value.to_owned()));
-            (KERNEL_DURATION.with(&labels), counter!(MOVED_BYTES, &owned))
+            let labels = [("op", op.name.to_owned()), ("device", self.device.clone())];
+            (histogram!(KERNEL_DURATION, &labels), counter!(MOVED_BYTES, &labels))
         });
         self.queue_duration.record(queued);
         duration.record(kernel);
@@ -241,8 +243,8 @@ pub struct TransferMetrics {
 impl TransferMetrics {
     pub fn register() -> Self {
         Self {
-            upload: TRANSFER_DURATION.with(&[("direction", "upload")]),
-            download: TRANSFER_DURATION.with(&[("direction", "download")]),
+            upload: histogram!(TRANSFER_DURATION, "direction" => "upload"),
+            download: histogram!(TRANSFER_DURATION, "direction" => "download"),
         }
     }
 }
