@@ -1,6 +1,6 @@
 //! Workload files, and the random requests that they stand for.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -111,12 +111,12 @@ impl Workload {
     pub fn request(&self, mut inputs: Vec<Tensor>, generator: &mut Generator) -> Result<Request> {
         let (rng, rows) = (&mut generator.rng, i64::from(self.rows));
         let source_rows = inputs[0].spec.shape().first().map_or(0, |&rows| rows as i64);
-        match self.op {
-            Kind::Concat | Kind::Split => {}
-            _ if source_rows == 0 => bail!("its source has no rows"),
-            Kind::ScatterRows => {}
-            _ => ensure!(rows > 0, "it needs a positive \"rows\""),
-        }
+        let is_splice = matches!(self.op, Kind::Concat | Kind::Split);
+        ensure!(is_splice || source_rows > 0, "its source has no rows");
+        ensure!(
+            is_splice || self.op == Kind::ScatterRows || rows > 0,
+            "it needs a positive \"rows\""
+        );
         let op = match self.op {
             Kind::Concat => {
                 Op::Concat(op::Concat { axis: self.axis, output_layout: self.output_layout })
@@ -154,13 +154,10 @@ impl Workload {
                     .map(|_| rng.i64(0..=rows))
                     .for_each(|length| lengths.extend([length, rows - length]));
                 inputs[0].spec.set_lod(one_level(&lengths))?;
-                match self.op {
-                    Kind::SequencePad => Op::SequencePad(op::SequencePad {
-                        length: Some(rows),
-                        pad_value: PadValue::ZERO,
-                        truncate: Truncate::Refuse,
-                    }),
-                    _ => Op::SequenceToBatch(op::SequenceToBatch { reverse: false }),
+                let (length, pad_value, truncate) = (Some(rows), PadValue::ZERO, Truncate::Refuse);
+                match self.op == Kind::SequencePad {
+                    true => Op::SequencePad(op::SequencePad { length, pad_value, truncate }),
+                    false => Op::SequenceToBatch(op::SequenceToBatch { reverse: false }),
                 }
             }
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{
-    DeviceInfo, DeviceKind,
+    DeviceKind,
     cache::Cache,
     planner::regions,
     reply::{Outputs, Pending, Recipient, Running},
@@ -19,6 +19,13 @@ use crate::{
     plan::{OUTPUT_ALIGN, Plan, Primitive, RowMaps, Sizes},
     scheduler::{Job, Workers},
 };
+
+pub struct DeviceInfo {
+    pub kind: DeviceKind,
+    pub name: String,
+    pub description: String,
+    pub workers: usize,
+}
 
 pub(super) struct Device<B: Backend> {
     name: String,
@@ -57,6 +64,7 @@ impl<B: Backend> Device<B> {
         let bound = match bind(maps, &sources, outputs, computed, regions, primitive) {
             Ok(bound) => Bound { cache_hit, ..bound },
             Err(error) => {
+                drop(sources);
                 pending.fail(error);
                 return None;
             }

@@ -18,11 +18,11 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering},
 };
 
-pub use device::prepare;
+pub use device::{DeviceInfo, prepare};
 pub use inline::InlineBatch;
 pub use planner::{Needs, Next, Planner, Ready};
 pub use reply::{Outputs, Recipient, Response, Stats, lost};
-pub use request::{Computation, Draft, Request, Sharing, Wanted};
+pub use request::{Computation, DeviceKind, Draft, Request, Sharing, Wanted};
 
 use self::{
     device::{Bound, Device},
@@ -34,7 +34,7 @@ use crate::{
         cpu::{Cpu, Tuning},
         cuda::{self, FaultHook, Gpu, GpuWorker},
     },
-    catalog::Catalog,
+    catalog::{Catalog, Snapshot},
     error::{Error, Result, error},
     memory::{Budget, Pool, Regions, Reservation},
     metrics::OpLabel,
@@ -43,13 +43,6 @@ use crate::{
 
 /// Bounds what one [`Template`] holds.
 const MAX_TEMPLATE_TENSORS: usize = 128;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum DeviceKind {
-    #[default]
-    Cpu,
-    Cuda,
-}
 
 pub struct Config {
     /// Where every request goes; `None` lets each choose, and defaults to the CPU.
@@ -80,13 +73,6 @@ impl Config {
     }
 }
 
-pub struct DeviceInfo {
-    pub kind: DeviceKind,
-    pub name: String,
-    pub description: String,
-    pub workers: usize,
-}
-
 /// A bound plan that depends on no input's bytes, and so serves any request that differs only in those.
 pub struct Template {
     pub label: OpLabel,
@@ -98,7 +84,7 @@ pub struct Engine {
     budget: Arc<Budget>,
     pool: Arc<Pool>,
     pub catalog: Catalog,
-    regions: Option<Regions>,
+    regions: Result<Regions>,
     only: Option<DeviceKind>,
     cpu: Device<Cpu>,
     /// Never an empty list: without a GPU, this says why there is none.
@@ -117,11 +103,13 @@ impl Engine {
             }
             None => start_gpus(config),
         };
+        let off =
+            || error!(Unsupported, "shared memory is off; the server needs --allow-shared-memory");
         Ok(Self {
             budget: Budget::new(config.memory_budget),
             pool: Pool::new(config.memory_budget),
             catalog: Catalog::default(),
-            regions: config.shared_memory.then(Regions::default),
+            regions: config.shared_memory.then(Regions::default).ok_or_else(off),
             only: config.device,
             cpu: Device::start(
                 "cpu",
@@ -143,9 +131,21 @@ impl Engine {
     }
 
     pub fn regions(&self) -> Result<&Regions> {
-        let off =
-            || error!(Unsupported, "shared memory is off; the server needs --allow-shared-memory");
-        self.regions.as_ref().ok_or_else(off)
+        self.regions.as_ref().map_err(Error::clone)
+    }
+
+    /// Also returns the positions of the inputs that are marked as chunked. `catalog` is the snapshot
+    /// that the draft was made with, if any; a plain op takes none.
+    pub fn resolve(
+        &self,
+        draft: Draft,
+        catalog: Option<Arc<Snapshot>>,
+    ) -> Result<(Request, Vec<usize>)> {
+        request::resolve(
+            draft,
+            || catalog.unwrap_or_else(|| self.catalog.snapshot()),
+            &self.regions,
+        )
     }
 
     pub fn devices(&self) -> Vec<DeviceInfo> {

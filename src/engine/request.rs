@@ -5,15 +5,21 @@ use std::{cell::LazyCell, sync::Arc};
 
 use bytes::Bytes;
 
-use super::{DeviceKind, Engine};
 use crate::{
     catalog::Snapshot,
     error::{Error, Result, ensure, error, quoted},
-    memory::SharedRange,
+    memory::{Regions, SharedRange},
     metrics::OpLabel,
     op::{Compiled, NamedStep, Op, Program},
     tensor::{Input, NamedRange, Payload, Spec, Tensor},
 };
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DeviceKind {
+    #[default]
+    Cpu,
+    Cuda,
+}
 
 pub struct Draft {
     pub work: Wanted,
@@ -98,95 +104,90 @@ impl Computation {
     }
 }
 
-impl Engine {
-    /// Also returns the positions of the inputs that are marked as chunked. `catalog` is the snapshot
-    /// that the draft was made with, if any; a plain op takes none.
-    pub fn resolve(
-        &self,
-        draft: Draft,
-        catalog: Option<Arc<Snapshot>>,
-    ) -> Result<(Request, Vec<usize>)> {
-        let Draft { work, mut inputs, device, output_regions } = draft;
-        let catalog = LazyCell::new(|| catalog.unwrap_or_else(|| self.catalog.snapshot()));
-        let mut recipe_call = None;
-        let work = match work {
-            Wanted::Op(op) => Computation::Op(op),
-            Wanted::Program { steps, outputs } => {
-                let names = inputs.iter().map(|input| input.name.as_str());
-                let program = Program::new(None, names, steps, outputs)
-                    .map_err(|(_, cause)| cause.within("program"))?;
-                Computation::in_order(program, inputs.len())
-            }
-            Wanted::Recipe(name) => {
-                let runnable = catalog.recipe(&name)?;
-                let (program, mut sizes) =
-                    (Arc::clone(&runnable.recipe.program), runnable.sizes.clone());
-                let mut fit = || {
-                    for input in &mut inputs {
-                        if let Payload::Table(name) = &input.payload {
-                            let table = catalog.table(name)?;
-                            describe_as(input, table)?;
-                        }
+pub fn resolve(
+    draft: Draft,
+    catalog: impl FnOnce() -> Arc<Snapshot>,
+    regions: &Result<Regions>,
+) -> Result<(Request, Vec<usize>)> {
+    let Draft { work, mut inputs, device, output_regions } = draft;
+    let catalog = LazyCell::new(catalog);
+    let find = |NamedRange { region, offset, size }: &NamedRange| {
+        regions.as_ref().map_err(Error::clone)?.range(region, *offset, *size)
+    };
+    let mut recipe_call = None;
+    let work = match work {
+        Wanted::Op(op) => Computation::Op(op),
+        Wanted::Program { steps, outputs } => {
+            let names = inputs.iter().map(|input| input.name.as_str());
+            let program = Program::new(None, names, steps, outputs)
+                .map_err(|(_, cause)| cause.within("program"))?;
+            Computation::in_order(program, inputs.len())
+        }
+        Wanted::Recipe(name) => {
+            let runnable = catalog.recipe(&name)?;
+            let (program, mut sizes) =
+                (Arc::clone(&runnable.recipe.program), runnable.sizes.clone());
+            let mut fit = || {
+                for input in &mut inputs {
+                    if let Payload::Table(name) = &input.payload {
+                        let table = catalog.table(name)?;
+                        describe_as(input, table)?;
                     }
-                    runnable.recipe.fit(&mut inputs, &mut sizes)
-                };
-                let positions = fit().map_err(|cause| cause.within(program.title()))?;
-                recipe_call = Some((runnable, sizes));
-                Computation::Program { program, positions, compiled: runnable.compiled.clone() }
-            }
-        };
-
-        let (mut chunked, mut sharing) = (Vec::new(), Sharing::default());
-        let mut tensors = Vec::with_capacity(
-            recipe_call.as_ref().map_or(inputs.len(), |(it, _)| it.recipe.inputs.len()),
-        );
-        for (at, mut input) in inputs.into_iter().enumerate() {
-            let name = std::mem::take(&mut input.name);
-            let tensor = || {
-                let (mut table, payload) =
-                    (None, std::mem::replace(&mut input.payload, Payload::Chunked));
-                let data = match payload {
-                    Payload::Data(data) => Some(data),
-                    Payload::Chunked => {
-                        chunked.push(at);
-                        None
-                    }
-                    Payload::Table(name) => {
-                        let found = catalog.table(&name)?;
-                        describe_as(&mut input, found)?;
-                        table = found.table.clone();
-                        Some(found.data.clone())
-                    }
-                    Payload::Shared(range) => {
-                        sharing.inputs.push((at, self.range(&range)?));
-                        sharing.inputs.last().map(|(_, range)| range.bytes())
-                    }
-                };
-                Ok(Tensor { table, ..complete(input, data)? })
+                }
+                runnable.recipe.fit(&mut inputs, &mut sizes)
             };
-            tensors.push(tensor().map_err(|cause: Error| {
-                let named = if name.is_empty() { name } else { format!(" ({})", quoted(&name)) };
-                cause.within(format_args!("{}: input {at}{named}", work.title()))
-            })?);
+            let positions = fit().map_err(|cause| cause.within(program.title()))?;
+            recipe_call = Some((runnable, sizes));
+            Computation::Program { program, positions, compiled: runnable.compiled.clone() }
         }
-        if let Some((runnable, sizes)) = recipe_call {
-            runnable.add_own_inputs(&sizes, &mut tensors)?;
-        }
-        if output_regions.iter().any(Option::is_some) {
-            for (at, range) in output_regions.iter().enumerate() {
-                let range = range.as_ref().map(|range| self.range(range)).transpose();
-                sharing.outputs.push(
-                    range.map_err(|cause| cause.within(format_args!("output_regions {at}")))?,
-                );
-            }
-        }
-        let sharing = (sharing.inputs.len() + sharing.outputs.len() > 0).then(|| Box::new(sharing));
-        Ok((Request { work, inputs: tensors, device, sharing }, chunked))
-    }
+    };
 
-    fn range(&self, NamedRange { region, offset, size }: &NamedRange) -> Result<SharedRange> {
-        self.regions()?.range(region, *offset, *size)
+    let (mut chunked, mut sharing) = (Vec::new(), Sharing::default());
+    let mut tensors = Vec::with_capacity(
+        recipe_call.as_ref().map_or(inputs.len(), |(it, _)| it.recipe.inputs.len()),
+    );
+    for (at, mut input) in inputs.into_iter().enumerate() {
+        let name = std::mem::take(&mut input.name);
+        let tensor = || {
+            let (mut table, payload) =
+                (None, std::mem::replace(&mut input.payload, Payload::Chunked));
+            let data = match payload {
+                Payload::Data(data) => Some(data),
+                Payload::Chunked => {
+                    chunked.push(at);
+                    None
+                }
+                Payload::Table(name) => {
+                    let found = catalog.table(&name)?;
+                    describe_as(&mut input, found)?;
+                    table = found.table.clone();
+                    Some(found.data.clone())
+                }
+                Payload::Shared(range) => {
+                    sharing.inputs.push((at, find(&range)?));
+                    sharing.inputs.last().map(|(_, range)| range.bytes())
+                }
+            };
+            Ok(Tensor { table, ..complete(input, data)? })
+        };
+        tensors.push(tensor().map_err(|cause: Error| {
+            let named = if name.is_empty() { name } else { format!(" ({})", quoted(&name)) };
+            cause.within(format_args!("{}: input {at}{named}", work.title()))
+        })?);
     }
+    if let Some((runnable, sizes)) = recipe_call {
+        runnable.add_own_inputs(&sizes, &mut tensors)?;
+    }
+    if output_regions.iter().any(Option::is_some) {
+        for (at, range) in output_regions.iter().enumerate() {
+            let range = range.as_ref().map(find).transpose();
+            sharing
+                .outputs
+                .push(range.map_err(|cause| cause.within(format_args!("output_regions {at}")))?);
+        }
+    }
+    let sharing = (sharing.inputs.len() + sharing.outputs.len() > 0).then(|| Box::new(sharing));
+    Ok((Request { work, inputs: tensors, device, sharing }, chunked))
 }
 
 /// Gives an input its table's dtype and shape, which must be what it says, if it says.

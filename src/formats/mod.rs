@@ -1,5 +1,6 @@
 //! Tensor files. A header is read first, so that the caller decides where the bytes go.
 
+mod contents;
 mod npy;
 mod npz;
 mod safetensors;
@@ -13,11 +14,12 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
+pub use contents::{Contents, Entry};
 use memmap2::MmapMut;
 
 use crate::{
     memory,
-    tensor::{Dtype, Layout, Spec, Tensor},
+    tensor::{Dtype, Layout, Tensor},
 };
 
 /// How much is read between two reports of progress.
@@ -39,28 +41,6 @@ impl Format {
             _ => None,
         }
     }
-}
-
-/// One tensor in a file.
-#[derive(Clone)]
-pub struct Entry {
-    pub name: String,
-    pub spec: Spec,
-    /// Its position in an archive.
-    member: usize,
-    offset: u64,
-    big_endian: bool,
-    column_major: bool,
-}
-
-/// What a file's header says that it holds.
-#[derive(Default)]
-pub struct Contents {
-    pub entries: Vec<Entry>,
-    /// The tensors that cannot be read, as for their dtypes, each with the reason.
-    pub left_out: Vec<(String, String)>,
-    /// Why none of them can be read, if the file is not as long as its header says.
-    pub damage: Option<String>,
 }
 
 pub struct TensorFile(Storage);

@@ -25,6 +25,7 @@ use anyhow::{Result, anyhow};
 pub use events::How;
 pub use file::{Change, File, SETTLE};
 pub use links::Links;
+pub use names::Name;
 pub use stamp::Stamp;
 use tracing::warn;
 pub use version::{Opened, Superseded, Version};
@@ -39,8 +40,6 @@ use super::{Kind, backoff::Backoff};
 
 /// A hidden copy that nobody is seen to write counts as under way for this long after its last change.
 const STALLED_COPY: Duration = Duration::from_secs(30);
-
-pub type Name = Arc<OsStr>;
 
 /// What is read of a file as soon as it is whole: all of a recipe, and the header of a table file.
 pub trait Content: Sized {

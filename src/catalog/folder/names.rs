@@ -1,8 +1,10 @@
 //! What a file's name says about it.
 
-use std::{ffi::OsStr, path::Path};
+use std::{ffi::OsStr, path::Path, sync::Arc};
 
 use crate::formats::Format;
+
+pub type Name = Arc<OsStr>;
 
 /// Editors, rsync and macOS keep their working files under such names.
 pub fn is_hidden(name: &OsStr) -> bool {

@@ -16,6 +16,11 @@ fn tables_of(scene: &Scene) -> Vec<&str> {
 }
 
 #[test]
+fn a_recipe_is_compiled_when_it_loads() {
+    assert!(model().snapshot.recipe("r").unwrap().compiled.is_some());
+}
+
+#[test]
 fn a_recipe_with_a_mistyped_table_is_held_while_its_tables_go_on_changing() {
     let mut scene = model();
     scene.put("r.toml", recipe(&["a", "bee", "c"]));

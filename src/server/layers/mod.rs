@@ -3,16 +3,18 @@
 mod auth;
 mod deadline;
 mod gate;
+mod next;
 mod observe;
 mod protocol;
 mod slots;
 
-use std::{convert::Infallible, future::ready, sync::Arc};
+use std::{convert::Infallible, sync::Arc};
 
 pub use auth::{Auth, Tokens};
-use futures_util::future::LocalBoxFuture;
 pub use gate::Gate;
 use http::Request;
+pub use next::Answer;
+use next::{Next, refuse};
 pub use slots::Slots;
 use tower::{Service, ServiceBuilder, service_fn};
 
@@ -20,11 +22,7 @@ use super::{
     method::Call,
     transport::{Incoming, Reply},
 };
-use crate::error::{Error, Result};
-
-/// An `Err` is a refusal of the whole call. Once a handler has a call, it counts its own failures
-/// and returns them as replies.
-pub type Answer = LocalBoxFuture<'static, Result<Reply>>;
+use crate::error::Result;
 
 /// The layers that have settings.
 #[derive(Clone)]
@@ -33,11 +31,6 @@ pub struct Layers {
     pub auth: Arc<Auth>,
     pub slots: Slots,
 }
-
-/// A service that is always ready, as all are here: no layer queues.
-pub trait Next: Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone {}
-
-impl<S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone> Next for S {}
 
 impl Layers {
     /// Outermost first.
@@ -65,8 +58,4 @@ fn guard<T: Clone>(mut next: impl Next, state: T, check: fn(&T, &Call) -> Result
         let verdict = if call.method.is_probe() { Ok(()) } else { check(&state, &call) };
         verdict.map_or_else(refuse, |()| next.call(call))
     })
-}
-
-fn refuse(error: Error) -> Answer {
-    Box::pin(ready(Err(error)))
 }

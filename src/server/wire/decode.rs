@@ -42,7 +42,9 @@ pub fn request(message: proto::RunRequest) -> Result<Draft> {
             steps.map(|steps| Wanted::Program { steps, outputs })
         }
         Some(Work::Recipe(recipe)) => Ok(Wanted::Recipe(recipe)),
-        _ => return Err(error!(BadRequest, "the request names no op that this server knows")),
+        Some(Work::Op(proto::Op { kind: None })) | None => {
+            return Err(error!(BadRequest, "the request names no op that this server knows"));
+        }
     };
     let work = work.map_err(|cause| cause.within(name))?;
     let device = match known(message.device, "device")? {
