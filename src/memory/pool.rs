@@ -71,8 +71,14 @@ impl Pool {
 
     fn reuse(&self, class: usize) -> Option<MmapMut> {
         let mut state = self.state.lock();
-        state.taken_bytes += class;
-        if let Some(at) = state.idle.iter().rposition(|block| block.len() == class) {
+        // Sizes that vary would seldom find their own class. So while little is taken, a block of up
+        // to twice the size will do, which wastes a sixteenth of the budget at most.
+        let is_roomy = state.taken_bytes + 2 * class <= self.budget_bytes / 8;
+        let suitable = class..=if is_roomy { 2 * class } else { class };
+        let sizes = state.idle.iter().map(|block| block.len()).enumerate().rev();
+        let found = sizes.filter(|(_, size)| suitable.contains(size)).min_by_key(|&(_, size)| size);
+        state.taken_bytes += found.map_or(class, |(_, size)| size);
+        if let Some((at, _)) = found {
             return state.remove(at);
         }
         let freed =
@@ -176,11 +182,13 @@ mod tests {
     }
 
     #[test]
-    fn a_block_is_reused_for_a_similar_size() {
+    fn a_block_is_reused_for_half_its_size_only_while_the_pool_is_roomy() {
         let pool = Pool::new(64 << 20);
         pool.take(MIB).unwrap()[7] = 42;
-        let again = pool.take(MIB - 100).unwrap();
-        assert_eq!((again.len(), again[7]), (MIB - 100, 42));
+        assert_eq!(pool.take(MIB / 2).unwrap()[7], 42);
+        let _much = pool.take(8 * MIB).unwrap();
+        let (half, similar) = (pool.take(MIB / 2).unwrap(), pool.take(MIB - 100).unwrap());
+        assert_eq!((half[7], similar.len(), similar[7]), (0, MIB - 100, 42));
     }
 
     #[test]
