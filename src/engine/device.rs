@@ -34,6 +34,8 @@ pub(super) struct Device<B: Backend> {
     pub cache: Cache<B::Tuning>,
 }
 
+type BoundJob<T> = (Job<T>, Bound<T>);
+
 impl<B: Backend> Device<B> {
     pub fn start(
         name: &str,
@@ -57,7 +59,7 @@ impl<B: Backend> Device<B> {
         label: OpLabel,
         pending: Pending<impl Recipient>,
         pool: &Arc<Pool>,
-    ) -> Option<(Job<B::Tuning>, Bound<B::Tuning>)> {
+    ) -> Option<BoundJob<B::Tuning>> {
         let build = |key: &Key| Primitive::new(key.lower(), |pattern| self.backend.tune(pattern));
         let (primitive, cache_hit) = self.cache.get_or_build(key, build);
         let regions = regions(&pending.particulars.sharing);
