@@ -144,6 +144,7 @@ def test_a_recipe_runs_here_or_on_a_server_that_needs_a_token(tool, tmp_path, rn
     (tables := tmp_path / "tables").mkdir()
     item = rng.standard_normal((9, 4)).astype(np.float16)
     np.save(tables / "item.npy", item)
+    np.save(tables / "author.npy", item)
     np.save("ids.npy", np.int64([8, 2, 3]))
     np.save("ids__lengths.npy", np.int64([2, 1]))
     (tmp_path / "token").write_text("sesame\n")
