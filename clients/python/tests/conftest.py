@@ -1,7 +1,6 @@
 """Fixtures. A test that takes `connect` or `client` runs with Client and with AsyncClient."""
 
 import asyncio
-import os
 import subprocess
 import sys
 import threading
@@ -13,8 +12,7 @@ import pytest
 
 import tensorsplice as ts
 from harness import ROOT, Awaiting, Proxy, Server, until
-
-os.environ["no_grpc_proxy"] = "127.0.0.1"  # noqa: SIM112 - gRPC reads it in lower case
+from links import Link
 
 
 @pytest.fixture(scope="session")
@@ -77,6 +75,11 @@ def proxy_to(cleanup):
         return proxy
 
     return start
+
+
+@pytest.fixture
+def link(cleanup, server):
+    return cleanup.enter_context(Link(server))
 
 
 @pytest.fixture(params=["blocking", "asyncio"])

@@ -40,8 +40,8 @@ def noise(shape, dtype=np.uint8, seed=0):
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def until(condition):
-    for _ in range(PATIENCE * 100):
+def until(condition, seconds=PATIENCE):
+    for _ in range(seconds * 100):
         if condition():
             return
         threading.Event().wait(0.01)

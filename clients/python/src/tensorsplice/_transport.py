@@ -1,4 +1,4 @@
-"""What the client's logic needs from gRPC, and the channel settings that both clients share.
+"""What the client's logic needs from gRPC, and the channel that both kinds of client open.
 
 That logic is written once, as coroutines. The blocking transport's coroutines block and never
 suspend, so `Client` runs them with no event loop.
@@ -13,22 +13,11 @@ from typing import Any, Protocol, TypeAlias
 
 import grpc
 
+from ._channel import channel_options
 from ._errors import Unavailable
 
 SERVICE = "/tensorsplice.v1.TensorService/"
 Pem: TypeAlias = str | PathLike[str] | bytes | None
-
-_OPTIONS = {
-    # The server bounds its replies, and a result's LoD cannot come in chunks.
-    "grpc.max_receive_message_length": -1,
-    "grpc.http2.max_frame_size": 1 << 20,
-    "grpc.http2.lookahead_bytes": 2 << 20,
-    # gRPC's own pause between connections grows to two minutes, far past the retries.
-    "grpc.initial_reconnect_backoff_ms": 100,
-    "grpc.max_reconnect_backoff_ms": 1000,
-    # One server thread serves a connection, so clients must not share one.
-    "grpc.use_local_subchannel_pool": 1,
-}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -87,7 +76,7 @@ class Transport(ABC):
         self, address: str, tls: Tls | None, token: str | None, options: Mapping[str, int | str]
     ) -> None:
         self._address = address
-        self._options = {**_OPTIONS, **options}
+        self._options = channel_options(address, options)
         self._credentials = tls and grpc.ssl_channel_credentials(
             _read(tls.ca), _read(tls.key), _read(tls.cert)
         )
