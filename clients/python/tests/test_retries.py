@@ -13,6 +13,7 @@ import pytest
 import tensorsplice as ts
 from harness import PATIENCE, noise, same, until
 from tensorsplice import ops
+from tensorsplice._errors import from_rpc
 from tensorsplice._retry import Attempts
 
 SIZES = [100, 5 << 20]
@@ -61,6 +62,42 @@ def test_a_connection_that_is_cut_midway(connect, server, proxy_to, way, size, c
     for result, x in zip(results, tensors, strict=True):
         same(result, x)
     assert proxy.cuts[way] == []
+
+
+@pytest.mark.parametrize("size", [3 << 20, 5 << 20])
+def test_a_reply_that_is_reset_midway_is_asked_for_again(connect, link, size):
+    link.resets, x = 2, noise(size)
+    same(connect(link).concat([x]), x)
+    assert (link.resets, link.connections) == (0, 1)
+    link.resets = 1
+    with pytest.raises(ts.Unavailable):
+        connect(link, retry_for=0).concat([x])
+
+
+def test_a_reset_at_the_deadline_is_reported_as_the_deadline():
+    reset = ts.Unavailable(grpc.StatusCode.CANCELLED, "", "Received RST_STREAM with error code 8")
+    with pytest.raises(ts.DeadlineExceeded, match="RST_STREAM"):
+        Attempts(timeout=0, retry_for=0).pause_after(reset)
+
+
+def test_a_refusal_keeps_its_code_when_a_proxy_follows_it_with_a_reset():
+    unauthenticated = bytes([1 << 3, grpc.StatusCode.UNAUTHENTICATED.value[0]])
+    trailers = grpc.aio.Metadata(("grpc-status-details-bin", unauthenticated))
+    failure = grpc.aio.AioRpcError(grpc.StatusCode.CANCELLED, grpc.aio.Metadata(), trailers)
+    assert isinstance(from_rpc(failure), ts.Unauthenticated)
+
+
+def test_a_pipeline_goes_on_after_the_server_ends_its_idle_stream(connect, serve):
+    server = serve()
+
+    def calls():
+        yield ops.concat([[1]])
+        server.drain()
+        server.start()
+        yield ops.concat([[2]])
+
+    results = connect(server).pipeline(calls(), in_flight=1)
+    assert [x.tolist() for x in results] == [[1], [2]]
 
 
 def test_calls_that_find_the_budget_full_all_succeed(connect, serve):

@@ -41,7 +41,7 @@ class Unauthenticated(Error):
 
 
 class Unavailable(Error):
-    """The server stayed busy or out of reach for as long as the call was retried."""
+    """The server stayed busy or out of reach, or the call was cut off, until retries ran out."""
 
 
 class DeadlineExceeded(Error):
@@ -58,20 +58,24 @@ _CLASSES: dict[grpc.StatusCode, type[Error]] = {
     grpc.StatusCode.UNAVAILABLE: Unavailable,
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceeded,
 }
-# What a call that is cut off midway gets from gRPC or from a proxy, in place of UNAVAILABLE.
+# What a call that is cut off midway gets in place of UNAVAILABLE: from gRPC, from a proxy, or from
+# the server, which resets a stream that it must end in the middle of a message.
 _CUT_OFF = {grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN}
 
 
 def from_status(code: grpc.StatusCode | int, reason: str, message: str) -> Error:
     if not isinstance(code, grpc.StatusCode):
         code = _CODES.get(code, grpc.StatusCode.UNKNOWN)
+    if code in _CUT_OFF and not reason:
+        return Unavailable(code, reason, message)
     return _CLASSES.get(code, Error)(code, reason, message)
 
 
 def from_rpc(failure: Any) -> Error:
     trailers = failure.trailing_metadata() or ()
     status = next((value for key, value in trailers if key == "grpc-status-details-bin"), b"")
-    # HAProxy resets a stream that the server ends first, which hides its code but not its details.
+    # When the server refuses a call that is still sending, some proxies follow the refusal with a
+    # reset. That can replace the code, but not the details, which hold a copy of it.
     code = _wire.flat(status)[0].get(1, failure.code())
     return from_status(code, _reason(status), failure.details() or "")
 
@@ -85,7 +89,3 @@ def _reason(status: bytes) -> str:
         if bytes(detail.get(1, b"")) == b"type.googleapis.com/google.rpc.ErrorInfo":
             return str(_wire.flat(detail.get(2, b""))[1].get(1, b""), "utf-8")
     return ""
-
-
-def is_transient(error: Error) -> bool:
-    return isinstance(error, Unavailable) or (error.code in _CUT_OFF and not error.reason)

@@ -7,17 +7,33 @@ from collections.abc import Collection
 
 import grpc
 
-from ._errors import DeadlineExceeded, Error, NotFound, is_transient
+from ._errors import DeadlineExceeded, Error, NotFound, Unavailable
 from ._region import Region
 
 _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 1.0
+# Thirty days. Longer waits overflow, each at its own point, in gRPC and in Python's locks.
+_FOREVER_SECONDS = 30 * 24 * 3600
 # It has no state for a fork to copy, and leaves the caller's seeded generator alone.
 _jitter = random.SystemRandom()
 
 
+def duration(name: str, seconds: float | None) -> float:
+    """A user's argument as seconds that every clock can count, or as infinity for no limit."""
+    try:
+        if seconds is None or seconds >= _FOREVER_SECONDS:
+            return math.inf
+    except TypeError:
+        raise TypeError(f"{name} must be in seconds, but is a {type(seconds).__name__}") from None
+    if seconds <= 0:
+        return 0.0
+    if math.isnan(seconds):
+        raise ValueError(f"{name} must be in seconds, but is NaN")
+    return float(seconds)
+
+
 class Attempts:
-    """One call's deadline and backoff."""
+    """One call's deadline and backoff. Its arguments have been through `duration`."""
 
     def __init__(self, timeout: float, retry_for: float, regions: Collection[Region] = ()) -> None:
         self.deadline = time.monotonic() + timeout
@@ -54,9 +70,14 @@ class Attempts:
             raise self.expired() if self.deadline < math.inf else error
         now = time.monotonic()
         self._give_up = min(self._give_up, now + self._retry_for)
-        if not is_transient(error) or now >= self._give_up:
+        if not isinstance(error, Unavailable):
             raise error
         self._last, self._may_register = error, bool(self._regions)
+        if now >= self.deadline:
+            # The server resets a reply that is under way at its deadline, which gives no reason.
+            raise self.expired()
+        if now >= self._give_up:
+            raise error
         pause = _jitter.uniform(self._pause / 2, self._pause)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
-        return max(min(pause, self.deadline - now, self._give_up - now), 0)
+        return min(pause, self.deadline - now, self._give_up - now)

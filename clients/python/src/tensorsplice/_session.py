@@ -1,19 +1,19 @@
 """A client's state and its unary calls, with their retries."""
 
-import math
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from . import _schema, _wire
 from ._call import Call, Device
-from ._errors import DeadlineExceeded, Error, is_transient
+from ._errors import DeadlineExceeded, Error, Unavailable
 from ._region import Region
 from ._reports import Description, Limits, read_description
 from ._request import Request
-from ._retry import Attempts
+from ._retry import Attempts, duration
 from ._transport import SERVICE, Transport
 
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 _SERVING = 1
 _UNREGISTER_SECONDS = 5.0
 
@@ -36,14 +36,15 @@ class Session:
         # As the server last described them.
         self.limits: Limits | None = None
         self._device = device
-        self._timeout = math.inf if timeout is None else timeout
-        self._retry_for = retry_for
+        self._timeout = duration("timeout", timeout)
+        self._retry_for = duration("retry_for", retry_for)
         self._regions: dict[str, Region] = {}
         # Unlinked, but perhaps still registered. `close` finishes what an interruption has left.
         self._retired: set[str] = set()
 
     def _attempts(self, timeout: float | None, *regions: Region) -> Attempts:
-        return Attempts(self._timeout if timeout is None else timeout, self._retry_for, regions)
+        seconds = self._timeout if timeout is None else duration("timeout", timeout)
+        return Attempts(seconds, self._retry_for, regions)
 
     def start(self, call: Call[Any]) -> Job:
         if not isinstance(call, Call):
@@ -81,12 +82,11 @@ class Session:
         return description
 
     async def healthy(self, timeout: float) -> bool:
+        attempts = Attempts(duration("timeout", timeout), retry_for=0)
         try:
-            reply = await self.transport.unary("/grpc.health.v1.Health/Check", b"", timeout)
-        except Error as error:
-            if is_transient(error) or isinstance(error, DeadlineExceeded):
-                return False
-            raise
+            reply = await self.transport.unary(_HEALTH_CHECK, b"", attempts.seconds_left())
+        except (Unavailable, DeadlineExceeded):
+            return False
         return _wire.flat(reply)[0].get(1) == _SERVING
 
     async def open_region(self, size: int, mode: int) -> Region:
