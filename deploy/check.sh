@@ -5,11 +5,15 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=$PWD/target/ci/venv
+triton=$PWD/target/ci/triton
 
 tests/deploy/install.sh
 for programs in "$PWD"/target/ci/deploy/*/bin; do PATH=$programs:$PATH; done
 [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
 "$venv/bin/pip" install --quiet --requirement .ci/requirements.txt ./clients/python
+# tritonclient needs an older protobuf than the rest.
+[ -x "$triton/bin/pip" ] || python3 -m venv "$triton"
+"$triton/bin/pip" install --quiet --requirement tests/triton/requirements.txt
 
 # Everything has been installed, so a test that lacks its program fails rather than being skipped.
 REQUIRE_PROGRAMS=1 "$venv/bin/pytest" tests/deploy "$@"

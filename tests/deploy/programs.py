@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import time
@@ -23,6 +24,7 @@ ENVIRONMENT = {
     for key, value in os.environ.items()
     if not key.startswith("TENSORSPLICE_") and not key.lower().endswith("_proxy")
 }
+GIVEN_PORTS = set()
 
 
 def need(*names):
@@ -45,10 +47,14 @@ def run(*command, stdin=None, check=True):
 
 
 def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [held.getsockname()[1] for held in sockets]
-    for held in sockets:
-        held.close()
+    """Gives no port twice: one that is free on 127.0.0.1 may be a replica's on 127.0.0.2."""
+    ports = []
+    while len(ports) < count:
+        with socket.create_server(("127.0.0.1", 0)) as held:
+            port = held.getsockname()[1]
+        if port not in GIVEN_PORTS:
+            GIVEN_PORTS.add(port)
+            ports.append(port)
     return ports
 
 
@@ -84,13 +90,13 @@ class Processes:
         return self
 
     def __exit__(self, *_):
-        for process in reversed(self.started):
-            process.kill()
+        for process, ending in reversed(self.started):
+            process.send_signal(ending)
             process.wait()
 
-    def start(self, *command, env=None):
+    def start(self, *command, env=None, ending=signal.SIGKILL):
         process = subprocess.Popen(list(map(str, command)), env=ENVIRONMENT | (env or {}))
-        self.started.append(process)
+        self.started.append((process, ending))
         return process
 
     def until(self, process, what, probe):

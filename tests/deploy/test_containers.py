@@ -1,6 +1,7 @@
 """Gives the kustomizations to a real kube-apiserver, and compose.yaml to Compose. No pod runs."""
 
 import json
+import re
 import secrets
 import tempfile
 from functools import partial
@@ -119,7 +120,10 @@ def test_selectors_and_references_find_their_objects(objects):
     (volume,) = template(objects, "tensorsplice")["spec"]["volumes"]
     assert ("PersistentVolumeClaim", volume["persistentVolumeClaim"]["claimName"]) in objects
     proxy = template(objects, "tensorsplice-proxy")["spec"]
-    assert "haproxy.cfg" in objects["ConfigMap", proxy["volumes"][0]["configMap"]["name"]]["data"]
+    files = objects["ConfigMap", proxy["volumes"][0]["configMap"]["name"]]["data"]
+    script = Path(proxy["containers"][0]["command"][-1])
+    assert files.keys() == {script.name, "nginx.conf"}
+    assert str(script.parent) == proxy["containers"][0]["volumeMounts"][0]["mountPath"]
     env = {variable["name"]: variable.get("value") for variable in proxy["containers"][0]["env"]}
     assert objects["Service", env["REPLICAS_NAME"].split(".")[0]]["spec"]["clusterIP"] == "None"
 
@@ -148,6 +152,26 @@ def test_a_pods_settings_fit_its_memory_and_grace_period(processes, objects, sta
     check_settings(
         processes, settings | stand_in, memory, pod["terminationGracePeriodSeconds"] - sleep
     )
+
+
+def test_the_proxys_settings_fit_its_pod_and_the_replicas(objects):
+    deployment = objects["Deployment", "tensorsplice-proxy"]["spec"]
+    pod = deployment["template"]["spec"]
+    (container,) = pod["containers"]
+    text = objects["ConfigMap", pod["volumes"][0]["configMap"]["name"]]["data"]["nginx.conf"]
+
+    def setting(name, unit=""):
+        return int(re.search(rf"\b{name}[ =](\d+){unit}[ ;]", text)[1])
+
+    sleep = container["lifecycle"]["preStop"]["sleep"]["seconds"]
+    assert sleep + setting("worker_shutdown_timeout", "s") < pod["terminationGracePeriodSeconds"]
+    calls = setting("worker_processes") * setting("worker_connections")
+    call_kib = setting("client_body_buffer_size", "k") + setting("grpc_buffer_size", "k")
+    memory = int(container["resources"]["limits"]["memory"].removesuffix("Gi")) * GIB
+    assert calls * call_kib * 1024 < memory
+    flags = run(BINARY, "serve", "--help").stdout
+    admitted = int(re.search(r"--max-connections <.*?\[default: (\d+)\]", flags, re.DOTALL)[1])
+    assert deployment["replicas"] * setting("max_conns") < admitted
 
 
 @pytest.fixture(scope="module")

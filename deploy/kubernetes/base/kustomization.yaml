@@ -27,4 +27,5 @@ configMapGenerator:
       - TENSORSPLICE_RECIPES=/data/recipes
   - name: tensorsplice-proxy
     files:
-      - haproxy.cfg
+      - nginx.conf
+      - proxy.sh

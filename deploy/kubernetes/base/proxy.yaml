@@ -1,4 +1,4 @@
-# The address that callers use. A Service balances connections; the HAProxy behind it balances calls.
+# The address that callers use. A Service balances connections; the nginx behind it balances calls.
 apiVersion: v1
 kind: Service
 metadata:
@@ -16,6 +16,7 @@ kind: Deployment
 metadata:
   name: tensorsplice-proxy
 spec:
+  # This times max_conns in nginx.conf must stay under the server's --max-connections.
   replicas: 2
   selector:
     matchLabels:
@@ -25,15 +26,23 @@ spec:
       labels:
         app.kubernetes.io/name: tensorsplice-proxy
     spec:
-      # More than the sleep before stopping plus hard-stop-after in haproxy.cfg.
+      # More than the sleep before stopping plus worker_shutdown_timeout in nginx.conf.
       terminationGracePeriodSeconds: 30
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
-        runAsUser: 99
-        runAsGroup: 99
+        runAsUser: 101
+        runAsGroup: 101
         seccompProfile:
           type: RuntimeDefault
+        # Ends the calls that wait on a replica which has vanished. Linux's default takes two hours.
+        sysctls:
+          - name: net.ipv4.tcp_keepalive_time
+            value: "30"
+          - name: net.ipv4.tcp_keepalive_intvl
+            value: "10"
+          - name: net.ipv4.tcp_keepalive_probes
+            value: "3"
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
@@ -42,14 +51,16 @@ spec:
             matchLabels:
               app.kubernetes.io/name: tensorsplice-proxy
       containers:
-        - name: haproxy
-          image: docker.io/library/haproxy:2.6
+        - name: nginx
+          # Its stop signal is SIGQUIT, on which nginx lets open calls finish.
+          image: docker.io/nginxinc/nginx-unprivileged:1.31
+          command: [sh, /etc/proxy/proxy.sh]
           env:
             - name: NAMESPACE
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.namespace
-            # In full, since HAProxy does not try search domains.
+            # In full, since nginx does not try search domains.
             - name: REPLICAS_NAME
               value: tensorsplice-replicas.$(NAMESPACE).svc.cluster.local
           ports:
@@ -60,18 +71,21 @@ spec:
           resources:
             requests:
               cpu: "2"
-              memory: 1Gi
+              memory: 2Gi
+            # More than the buffers of every call that nginx.conf admits.
             limits:
-              memory: 1Gi
+              memory: 2Gi
           readinessProbe:
             httpGet:
               path: /ready
               port: status
             periodSeconds: 5
+            timeoutSeconds: 4
           livenessProbe:
             tcpSocket:
               port: status
           lifecycle:
+            # Goes on accepting while the Service learns that the pod is leaving.
             preStop:
               sleep:
                 seconds: 5
@@ -82,12 +96,19 @@ spec:
               drop: [ALL]
           volumeMounts:
             - name: configuration
-              mountPath: /usr/local/etc/haproxy
+              mountPath: /etc/proxy
               readOnly: true
+            # For the filled-in configuration and the pid file.
+            - name: scratch
+              mountPath: /tmp
       volumes:
         - name: configuration
           configMap:
             name: tensorsplice-proxy
+        - name: scratch
+          emptyDir:
+            medium: Memory
+            sizeLimit: 16Mi
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

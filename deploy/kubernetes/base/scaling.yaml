@@ -8,7 +8,6 @@ spec:
     kind: Deployment
     name: tensorsplice
   minReplicas: 3
-  # Fewer than the slots of server-template in haproxy.cfg.
   maxReplicas: 12
   metrics:
     - type: Resource
