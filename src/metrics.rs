@@ -21,6 +21,7 @@ const MEMORY_BUDGET: &str = "tensorsplice_memory_budget_bytes";
 const WINDOW_BYTES: &str = "tensorsplice_window_bytes";
 const CONNECTIONS: &str = "tensorsplice_connections";
 const REFUSED_CONNECTIONS: &str = "tensorsplice_refused_connections_total";
+const EVICTED_CONNECTIONS: &str = "tensorsplice_evicted_connections_total";
 const STALLS: &str = "tensorsplice_stalls_total";
 const REMEMBERED: &str = "tensorsplice_remembered_requests_total";
 const TABLE_BYTES: &str = "tensorsplice_table_bytes";
@@ -70,6 +71,7 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
         REFUSED_CONNECTIONS,
         "Connections that came past the bound or during a drain."
     );
+    describe_counter!(EVICTED_CONNECTIONS, "Idle connections closed to make room for new ones.");
     describe_counter!(STALLS, "Calls and connections ended because the caller stalled.");
     describe_counter!(REMEMBERED, "Requests that ran on the plan of an earlier one, undecoded.");
     describe_gauge!(
@@ -78,7 +80,10 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
     );
     describe_gauge!(TABLE_MEMORY, "The most bytes that tables may hold.");
     describe_counter!(MISSING_IDS, "Ids that a table did not have.");
-    describe_counter!(RELOADS, "Table and recipe files read, at start-up or after a change.");
+    describe_counter!(
+        RELOADS,
+        "Table and recipe files read, and changes to certificates and tokens."
+    );
     describe_gauge!(CATALOG_ENTRIES, "Tables and recipes being served.");
     describe_gauge!(BROKEN_FILES, "Files and folders that cannot be loaded, or are held back.");
     describe_gauge!(
@@ -87,6 +92,7 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
     );
     // At zero from the start, so that the first increase shows in a rate.
     counter!(REFUSED_CONNECTIONS).increment(0);
+    counter!(EVICTED_CONNECTIONS).increment(0);
     [Side::Sender, Side::Reader].into_iter().for_each(|side| side.stalls().increment(0));
     describe_gauge!(BUILD_INFO, "Always 1; the label gives the version.");
     gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION")).set(1.0);
@@ -135,6 +141,10 @@ pub fn remembered_requests() -> Counter {
 
 pub fn record_refused_connection() {
     counter!(REFUSED_CONNECTIONS).increment(1);
+}
+
+pub fn record_evicted_connection() {
+    counter!(EVICTED_CONNECTIONS).increment(1);
 }
 
 /// The `op` label: a closed set, so that no caller can invent a series.
@@ -249,20 +259,22 @@ impl TransferMetrics {
     }
 }
 
-/// What the watching of one folder records.
-pub struct CatalogMetrics {
+/// What the watching of one kind of file records.
+pub struct ReloadMetrics {
     pub loaded: Counter,
     pub failed: Counter,
-    pub entries: Gauge,
     pub broken_files: Gauge,
 }
 
-impl CatalogMetrics {
+pub fn catalog_entries(kind: &'static str) -> Gauge {
+    gauge!(CATALOG_ENTRIES, "kind" => kind)
+}
+
+impl ReloadMetrics {
     pub fn new(kind: &'static str) -> Self {
         Self {
             loaded: counter!(RELOADS, "kind" => kind, "result" => "ok"),
             failed: counter!(RELOADS, "kind" => kind, "result" => "error"),
-            entries: gauge!(CATALOG_ENTRIES, "kind" => kind),
             broken_files: gauge!(BROKEN_FILES, "kind" => kind),
         }
     }

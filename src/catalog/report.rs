@@ -14,7 +14,7 @@ use super::{
     folder::Name,
     state::{Edit, State},
 };
-use crate::metrics::CatalogMetrics;
+use crate::metrics::{self, ReloadMetrics};
 
 /// A file that is still changing, or waits for one that is, is reported after this long.
 pub const PATIENCE: Duration = Duration::from_secs(5);
@@ -32,7 +32,7 @@ pub struct Warning {
 
 pub struct Reporter {
     folders: Folders,
-    metrics: [CatalogMetrics; 2],
+    metrics: [ReloadMetrics; 2],
     /// The first fault of each file that is reported now.
     pub reported: BTreeMap<Place, Fault>,
     waiting_since: HashMap<Place, Instant>,
@@ -42,7 +42,7 @@ pub struct Reporter {
 impl Reporter {
     pub fn new(folders: &Folders) -> Self {
         let (reported, waiting_since, warned) = Default::default();
-        let metrics = Kind::ALL.map(|kind| CatalogMetrics::new(kind.name()));
+        let metrics = Kind::ALL.map(|kind| ReloadMetrics::new(kind.name()));
         Self { folders: folders.clone(), metrics, reported, waiting_since, warned }
     }
 
@@ -88,7 +88,7 @@ impl Reporter {
         {
             let broken = self.reported.keys().filter(|place| place.0 == kind).count();
             self.metrics[kind as usize].broken_files.set(broken as f64);
-            self.metrics[kind as usize].entries.set(entries as f64);
+            metrics::catalog_entries(kind.name()).set(entries as f64);
         }
         for warning in warnings.iter().filter(|warning| !self.warned.contains(warning)) {
             let file = self.folders.path(warning.kind, Some(&warning.file));

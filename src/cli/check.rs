@@ -19,7 +19,7 @@ impl Check {
         let folders = self.catalog.folders();
         ensure!(!folders.is_empty(), "give --tables, --recipes or both");
         folders.check_readable()?;
-        let loader = TableLoader::new(self.catalog.table_memory(), GpuTables::default());
+        let loader = TableLoader::new(self.catalog.sizes(None).table_bytes, GpuTables::default());
         let Report { snapshot, mut mistakes, warnings } = catalog::load(&folders, loader);
         let (tables, recipes) = (snapshot.tables().len(), snapshot.declarations().count());
         for (folder, count, kind) in

@@ -4,7 +4,12 @@ use std::{num::NonZero, path::PathBuf, thread};
 
 use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
 
-use crate::{catalog::Folders, engine::DeviceKind, memory::system, text};
+use crate::{
+    catalog::Folders,
+    engine::DeviceKind,
+    memory::{Sizes, system},
+    text,
+};
 
 const MAX_THREADS: u64 = 1024;
 
@@ -35,7 +40,7 @@ pub struct Catalog {
     #[arg(long, env = "TENSORSPLICE_RECIPES", value_name = "DIR")]
     recipes: Option<PathBuf>,
 
-    /// The memory for tables and their keys [default: half of what the process may use]
+    /// The memory for tables and their keys [default: half of what the process may use, or what the budget leaves]
     #[arg(long, env = "TENSORSPLICE_TABLE_MEMORY", value_name = "SIZE", value_parser = text::size)]
     table_memory: Option<u64>,
 }
@@ -45,9 +50,10 @@ impl Catalog {
         Folders { tables: self.tables.clone(), recipes: self.recipes.clone() }
     }
 
-    pub fn table_memory(&self) -> u64 {
-        self.table_memory
-            .unwrap_or_else(|| system::usable_bytes().map_or(1 << 30, |bytes| bytes / 2))
+    /// The tables' memory and the budget, with defaults that fit together.
+    pub fn sizes(&self, budget: Option<u64>) -> Sizes {
+        let tables = if self.tables.is_some() { self.table_memory } else { Some(0) };
+        Sizes::within(system::usable_bytes(), budget, tables)
     }
 }
 

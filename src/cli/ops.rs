@@ -201,7 +201,7 @@ impl Job {
         folders.check_readable()?;
         let report = catalog::load(
             &folders,
-            TableLoader::new(self.catalog.table_memory(), GpuTables::default()),
+            TableLoader::new(self.catalog.sizes(None).table_bytes, GpuTables::default()),
         );
         report.mistakes.iter().for_each(|mistake| eprintln!("warning: {mistake}"));
         self.name_for(&mut draft, |name| {

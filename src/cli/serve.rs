@@ -12,9 +12,7 @@ use tracing_subscriber::{
 };
 
 use super::flags::{self, Device};
-use crate::{engine, memory::system, server, text};
-
-const DEFAULT_BUDGET_BYTES: u64 = 1 << 30;
+use crate::{engine, server, text};
 
 #[derive(Args)]
 pub struct Serve {
@@ -30,7 +28,7 @@ pub struct Serve {
     #[arg(long, env = "TENSORSPLICE_WORKERS", value_name = "N", value_parser = flags::thread_count())]
     workers: Option<usize>,
 
-    /// The memory for requests and results in flight [default: 1GiB, or half of the container's limit if that is less]
+    /// The memory for requests and results in flight [default: 1GiB, or what fits beside the tables]
     #[arg(long, env = "TENSORSPLICE_MEMORY_BUDGET", value_name = "SIZE", value_parser = text::size)]
     memory_budget: Option<u64>,
 
@@ -63,10 +61,9 @@ enum LogFormat {
 impl Serve {
     pub fn run(mut self) -> Result<()> {
         start_logging(self.log_format);
-        let default_budget =
-            || DEFAULT_BUDGET_BYTES.min(system::container_limit_bytes().unwrap_or(u64::MAX) / 2);
+        let sizes = self.catalog.sizes(self.memory_budget);
         let engine = engine::Config {
-            memory_budget: self.memory_budget.unwrap_or_else(default_budget),
+            memory_budget: sizes.budget_bytes,
             device_memory: self.device_memory,
             cache_entries: self.cache_entries as usize,
             shared_memory: self.allow_shared_memory,
@@ -78,7 +75,7 @@ impl Serve {
         if matches!(self.device, Device::Cuda) && self.options.gpu_tables.is_empty() {
             self.options.gpu_tables.push("*".to_owned());
         }
-        server::serve(&self.options, engine, &self.catalog.folders(), self.catalog.table_memory())
+        server::serve(&self.options, engine, &self.catalog.folders(), &sizes)
     }
 }
 

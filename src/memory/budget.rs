@@ -1,12 +1,26 @@
 //! The memory budget: bytes are reserved before they are allocated, and given back on drop.
+//!
+//! Nobody knows beforehand which caller will be slow, so none may take the last of it:
+//!
+//! - A request leaves half as much free as it takes, or half of what it would leave of an idle budget.
+//! - A connection leaves a quarter as much free as its other requests hold.
+//! - A stream, which loses nothing by waiting, reads ahead only into the first half of the budget.
 
 use std::{future::poll_fn, mem, sync::Arc, task::Poll};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::ledger::{Holding, Ledger, Ticket};
+use super::{
+    Account,
+    ledger::{Growth, Holding, Ledger, Ticket},
+};
 use crate::error::{Error, Result, ensure, error};
+
+/// A connection may hold this many times what it leaves free.
+const CONNECTION_SHARE: u64 = 4;
+/// A stream may always read ahead into this fraction of the budget, so that small requests still batch.
+const MIN_READ_AHEAD_SHARE: u64 = 1024;
 
 pub struct Budget {
     limit: u64,
@@ -28,7 +42,28 @@ impl Budget {
 
     /// A reservation of nothing, to be grown.
     pub fn reservation(self: &Arc<Self>) -> Reservation {
-        Reservation { budget: Arc::clone(self), holding: Holding::default() }
+        Reservation { budget: Arc::clone(self), holding: Holding::default(), account: None }
+    }
+
+    /// One that is kept to a caller's share.
+    pub fn reservation_for(self: &Arc<Self>, account: &Arc<Account>) -> Reservation {
+        let account = Some(Arc::clone(account));
+        Reservation { budget: Arc::clone(self), holding: Holding::default(), account }
+    }
+
+    /// Whether a stream that holds this much may take up another request.
+    pub fn may_read_ahead(&self, held_bytes: u64) -> bool {
+        held_bytes <= self.limit / MIN_READ_AHEAD_SHARE
+            || held_bytes + self.reserved() <= self.limit / 2
+    }
+
+    pub async fn wait_to_read_ahead(&self, stream: &Account) {
+        stream.wait_until(|held_bytes| self.may_read_ahead(held_bytes)).await;
+    }
+
+    /// Whether a connection that holds this much would be within its share if `more` were taken.
+    fn is_within_share(&self, held_bytes: u64, more: u64) -> bool {
+        held_bytes / CONNECTION_SHARE <= self.ledger.lock().free().saturating_sub(more)
     }
 
     /// Refuses an amount that no amount of waiting would free.
@@ -46,6 +81,7 @@ impl Budget {
 pub struct Reservation {
     budget: Arc<Budget>,
     holding: Holding,
+    account: Option<Arc<Account>>,
 }
 
 impl Reservation {
@@ -55,22 +91,68 @@ impl Reservation {
 
     /// Holds at least `bytes`, or fails at once and holds what it held.
     pub fn try_hold(&mut self, bytes: u64) -> Result<()> {
-        let Some(more @ 1..) = bytes.checked_sub(self.bytes()) else { return Ok(()) };
         self.budget.check_possible(bytes)?;
-        let grown = self.budget.ledger.lock().try_grow(&mut self.holding, more);
-        if grown { Ok(()) } else { Err(self.overloaded(bytes)) }
+        if self.try_grow(bytes, true) { Ok(()) } else { Err(self.overloaded(bytes)) }
+    }
+
+    /// The same for a request that goes on to [`Reservation::hold`] if this fails.
+    pub fn holds_without_waiting(&mut self, bytes: u64) -> bool {
+        bytes <= self.budget.limit && self.try_grow(bytes, false)
+    }
+
+    fn try_grow(&mut self, bytes: u64, never_waits: bool) -> bool {
+        if bytes <= self.bytes() {
+            return true;
+        }
+        let (growth, account) = (self.growth_to(bytes), self.account.as_deref());
+        let others = account.map_or(0, |it| it.connection().held_bytes() - self.holding.bytes);
+        let mut ledger = self.budget.ledger.lock();
+        let has_grown = growth.bytes + others / CONNECTION_SHARE <= ledger.free()
+            && ledger.try_grow(&mut self.holding, growth, never_waits);
+        drop(ledger);
+        account.filter(|_| has_grown).inspect(|account| account.add(growth.bytes));
+        has_grown
+    }
+
+    fn growth_to(&self, bytes: u64) -> Growth {
+        let headroom = bytes.min(self.budget.limit - bytes) / 2;
+        Growth {
+            bytes: bytes - self.bytes(),
+            headroom: self.account.as_ref().map_or(0, |_| headroom),
+        }
     }
 
     /// Holds at least `bytes`, waiting for them unless that could deadlock.
     pub async fn hold(&mut self, bytes: u64) -> Result<()> {
-        if self.try_hold(bytes).is_ok() {
+        self.budget.check_possible(bytes)?;
+        if self.try_grow(bytes, false) {
             return Ok(());
         }
-        self.budget.check_possible(bytes)?;
-        let more = bytes - self.bytes();
-        let ticket = self.budget.ledger.lock().wait(&self.holding, more);
-        let ticket = ticket.ok_or_else(|| self.overloaded(bytes))?;
-        let waiting = Waiting { budget: &self.budget, ticket };
+        let (growth, account) = (self.growth_to(bytes), self.account.clone().unwrap_or_default());
+        let (budget, connection) = (Arc::clone(&self.budget), account.connection());
+        let waiter = Waiter::new(self);
+        // A connection that is over its share waits outside the queue, where it holds nobody up.
+        let mut more = 0;
+        loop {
+            connection.wait_until(|held_bytes| budget.is_within_share(held_bytes, more)).await;
+            if !waiter.0.wait_in_queue(growth).await {
+                return Err(waiter.0.overloaded(bytes));
+            }
+            // Many of its requests may have joined the queue while it held little.
+            if budget.is_within_share(connection.held_bytes(), 0) {
+                return Ok(());
+            }
+            more = growth.bytes;
+            budget.ledger.lock().shrink(&mut waiter.0.holding, more);
+        }
+    }
+
+    /// False if waiting could deadlock.
+    async fn wait_in_queue(&mut self, growth: Growth) -> bool {
+        let Some(ticket) = self.budget.ledger.lock().wait(&self.holding, growth) else {
+            return false;
+        };
+        let queued = Queued { budget: &self.budget, ticket };
         poll_fn(|cx| {
             match self.budget.ledger.lock().collect(ticket, &mut self.holding, cx.waker()) {
                 true => Poll::Ready(()),
@@ -78,15 +160,27 @@ impl Reservation {
             }
         })
         .await;
-        mem::forget(waiting);
-        Ok(())
+        mem::forget(queued);
+        true
     }
 
     /// Gives back whatever is held beyond `bytes`.
     pub fn shrink_to(&mut self, bytes: u64) {
         if let Some(fewer @ 1..) = self.bytes().checked_sub(bytes) {
             self.budget.ledger.lock().shrink(&mut self.holding, fewer);
+            self.account.iter().for_each(|account| account.subtract(fewer));
         }
+    }
+
+    /// Makes whatever is held beyond `bytes` a reservation of its own.
+    pub fn split_off(&mut self, bytes: u64) -> Self {
+        let holding = self.holding.split_off(self.bytes().saturating_sub(bytes));
+        Self { budget: Arc::clone(&self.budget), holding, account: self.account.clone() }
+    }
+
+    /// Takes back what was split off.
+    pub fn rejoin(&mut self, mut part: Self) {
+        self.holding.add(mem::take(&mut part.holding));
     }
 
     /// Ties this reservation to some bytes: it is given back when their last slice is dropped.
@@ -97,9 +191,10 @@ impl Reservation {
     #[cold]
     fn overloaded(&self, bytes: u64) -> Error {
         let limit = self.budget.limit;
+        let held = self.account.as_ref().map_or(0, |it| it.connection().held_bytes());
         error!(
             Overloaded,
-            "the memory budget of {limit} bytes has no room for {bytes} more now; retry"
+            "the memory budget of {limit} bytes has no room for {bytes} more now, beside the {held} that this connection holds; retry"
         )
     }
 }
@@ -110,13 +205,29 @@ impl Drop for Reservation {
     }
 }
 
+/// Keeps a reservation out of its account while it waits.
+struct Waiter<'a>(&'a mut Reservation);
+
+impl<'a> Waiter<'a> {
+    fn new(reservation: &'a mut Reservation) -> Self {
+        reservation.account.iter().for_each(|account| account.subtract(reservation.bytes()));
+        Self(reservation)
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.0.account.iter().for_each(|account| account.add(self.0.bytes()));
+    }
+}
+
 /// Withdraws a ticket when the task that waits on it is dropped.
-struct Waiting<'a> {
+struct Queued<'a> {
     budget: &'a Budget,
     ticket: Ticket,
 }
 
-impl Drop for Waiting<'_> {
+impl Drop for Queued<'_> {
     fn drop(&mut self) {
         self.budget.ledger.lock().cancel(self.ticket);
     }
@@ -176,5 +287,47 @@ mod tests {
             assert_eq!(budget.reserved(), 50);
         }
         assert_eq!((budget.reserved(), waiter.bytes()), (0, 0));
+    }
+
+    /// As many reservations of one size as can be had, each for the account that `account` gives.
+    fn fill(
+        budget: &Arc<Budget>,
+        bytes: u64,
+        account: impl Fn() -> Arc<Account>,
+    ) -> Vec<Reservation> {
+        let next = || {
+            let mut reservation = budget.reservation_for(&account());
+            reservation.try_hold(bytes).ok().map(|()| reservation)
+        };
+        std::iter::from_fn(next).collect()
+    }
+
+    #[test]
+    fn neither_a_connection_nor_large_requests_take_the_last_of_the_budget() {
+        let (budget, connection) = (Budget::new(1000), Arc::<Account>::default());
+        assert_eq!(fill(&budget, 10, || connection.for_stream()).len(), 80);
+        assert_eq!(fill(&budget, 100, Arc::default).len(), 9);
+        assert_eq!(fill(&budget, 1000, Arc::default).len(), 1);
+        assert_eq!((budget.reserved(), connection.held_bytes()), (0, 0));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_connection_that_queued_many_requests_is_still_kept_to_its_share() {
+        let (budget, connection) = (Budget::new(1000), Arc::<Account>::default());
+        let everything = fill(&budget, 1000, Arc::default);
+        let mut waiting = tokio::task::JoinSet::new();
+        for _ in 0..200 {
+            let mut reservation = budget.reservation_for(&connection.for_stream());
+            waiting.spawn(async move { reservation.hold(10).await.map(|()| reservation) });
+        }
+        let rest = async || tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        rest().await;
+        drop(everything);
+        rest().await;
+        assert!((800..=810).contains(&budget.reserved()), "{}", budget.reserved());
+        while let Some(served) = waiting.join_next().await {
+            served.unwrap().unwrap();
+        }
+        assert_eq!((budget.reserved(), connection.held_bytes()), (0, 0));
     }
 }

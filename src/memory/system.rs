@@ -3,7 +3,7 @@
 use std::fs;
 
 /// The container's limit, under either version of cgroups.
-pub fn container_limit_bytes() -> Option<u64> {
+fn container_limit_bytes() -> Option<u64> {
     let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let group = own.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or("");
     // A limit on any ancestor binds too. "max" means none, and does not parse.

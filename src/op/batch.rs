@@ -34,6 +34,7 @@ pub struct BatchToSequence {
 
 impl Operator for SequenceToBatch {
     const NAME: &str = "sequence_to_batch";
+    const PARAMETERS: &[&str] = &["reverse"];
     const INPUTS: &[Role] = &[Role::Sequences];
     const OUTPUTS: &[Role] = &[Role::Rows, Role::Index, Role::Index, Role::Index];
 
@@ -73,6 +74,7 @@ impl Operator for SequenceToBatch {
 
 impl Operator for BatchToSequence {
     const NAME: &str = "batch_to_sequence";
+    const PARAMETERS: &[&str] = &["offsets", "lengths", "reverse"];
     const INPUTS: &[Role] = &[Role::Rows];
     const OUTPUTS: &[Role] = &[Role::Sequences];
 

@@ -28,6 +28,7 @@ pub struct Stack {
 
 impl Operator for Concat {
     const NAME: &str = "concat";
+    const PARAMETERS: &[&str] = &["axis", "output_layout"];
     const INPUTS: &[Role] = &[Role::Rows, Role::Rows];
     const OUTPUTS: &[Role] = &[Role::Rows];
     const TAKES_LAYOUTS: bool = true;
@@ -101,6 +102,7 @@ fn appended_offsets(inputs: &[&Tensor]) -> Result<u64> {
 
 impl Operator for Stack {
     const NAME: &str = "stack";
+    const PARAMETERS: &[&str] = &["axis"];
     const INPUTS: &[Role] = &[Role::Rows, Role::Rows];
     const OUTPUTS: &[Role] = &[Role::Stacked];
 

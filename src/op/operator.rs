@@ -24,6 +24,7 @@ pub enum Role {
 
 pub trait Operator: Sized {
     const NAME: &'static str;
+    const PARAMETERS: &'static [&'static str] = &[];
     /// Where any number may come, two stand for them.
     const INPUTS: &'static [Role];
     const OUTPUTS: &'static [Role];

@@ -53,18 +53,22 @@ impl From<Error> for ParamError {
 pub struct Params<'a> {
     given: Vec<(String, Param)>,
     lods: &'a mut BTreeMap<String, Lod>,
-    /// The names that the op has asked for.
-    known: Vec<&'static str>,
+    /// The names that the op declares.
+    known: &'static [&'static str],
 }
 
 impl<'a> Params<'a> {
-    pub fn new(given: Vec<(String, Param)>, lods: &'a mut BTreeMap<String, Lod>) -> Result<Self> {
+    pub fn new(
+        given: Vec<(String, Param)>,
+        lods: &'a mut BTreeMap<String, Lod>,
+        known: &'static [&'static str],
+    ) -> Result<Self> {
         let mut names: Vec<&String> = given.iter().map(|(name, _)| name).collect();
         names.sort();
         if let Some(pair) = names.windows(2).find(|pair| pair[0] == pair[1]) {
             return Err(error!(BadRequest, "the parameter {} is given twice", quoted(pair[0])));
         }
-        Ok(Self { given, lods, known: Vec::new() })
+        Ok(Self { given, lods, known })
     }
 
     /// Refuses any that the op has not asked for.
@@ -86,7 +90,7 @@ impl<'a> Params<'a> {
         expected: &str,
         read: impl FnOnce(Param) -> Option<T>,
     ) -> Result<Option<T>, ParamError> {
-        self.known.push(name);
+        debug_assert!(self.known.contains(&name), "{name} is not among the op's PARAMETERS");
         let Some(at) = self.given.iter().position(|(key, _)| key == name) else { return Ok(None) };
         let wrong =
             || ParamError(Some(name.into()), error!(BadRequest, "{name} must be {expected}"));

@@ -20,6 +20,7 @@ use crate::{
 /// What is known of an op before it has parameters.
 pub struct Signature {
     pub label: OpLabel,
+    pub parameters: &'static [&'static str],
     pub inputs: &'static [Role],
     pub outputs: &'static [Role],
     takes_layouts: bool,
@@ -40,6 +41,7 @@ macro_rules! registry {
         $(impl $file::$op {
             pub const SIGNATURE: &Signature = &Signature {
                 label: OpLabel::new(Number::$op as usize, Self::NAME),
+                parameters: Self::PARAMETERS,
                 inputs: Self::INPUTS,
                 outputs: Self::OUTPUTS,
                 takes_layouts: Self::TAKES_LAYOUTS,
@@ -105,7 +107,7 @@ impl Signature {
         given: Vec<(String, Param)>,
         lods: &mut BTreeMap<String, Lod>,
     ) -> Result<Op, ParamError> {
-        let mut params = Params::new(given, lods)?;
+        let mut params = Params::new(given, lods, self.parameters)?;
         let op = (self.from_params)(&mut params)?;
         params.finish(self.name()).map(|()| op)
     }

@@ -37,6 +37,7 @@ pub struct RepeatRows;
 
 impl Operator for GatherRows {
     const NAME: &str = "gather_rows";
+    const PARAMETERS: &[&str] = &["missing"];
     const INPUTS: &[Role] = &[Role::Rows, Role::Ids];
     const OUTPUTS: &[Role] = &[Role::Rows];
 
@@ -94,6 +95,7 @@ impl Operator for GatherRows {
 
 impl Operator for ScatterRows {
     const NAME: &str = "scatter_rows";
+    const PARAMETERS: &[&str] = &["rows"];
     const INPUTS: &[Role] = &[Role::Rows, Role::Index];
     const OUTPUTS: &[Role] = &[Role::Rows];
 

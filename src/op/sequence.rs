@@ -88,6 +88,7 @@ impl Operator for SequenceConcat {
 
 impl Operator for SequencePad {
     const NAME: &str = "sequence_pad";
+    const PARAMETERS: &[&str] = &["length", "pad_value", "truncate"];
     const INPUTS: &[Role] = &[Role::Sequences];
     const OUTPUTS: &[Role] = &[Role::Stacked, Role::Counts];
 

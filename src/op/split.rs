@@ -43,6 +43,7 @@ pub struct Like {
 
 impl Operator for Split {
     const NAME: &str = "split";
+    const PARAMETERS: &[&str] = &["axis", "parts", "sections", "skip"];
     const INPUTS: &[Role] = &[Role::Rows];
     const OUTPUTS: &[Role] = &[Role::Rows, Role::Rows];
     const TAKES_LAYOUTS: bool = true;
@@ -81,6 +82,7 @@ impl Operator for Split {
 
 impl Operator for ConcatGrad {
     const NAME: &str = "concat_grad";
+    const PARAMETERS: &[&str] = &["axis", "like", "skip"];
     const INPUTS: &[Role] = &[Role::Rows];
     const OUTPUTS: &[Role] = &[Role::Rows, Role::Rows];
     const TAKES_LAYOUTS: bool = true;

@@ -27,7 +27,7 @@ use super::{
 use crate::{
     backend::{Target, Task, Work, Worker},
     error::{Reason, Result, error},
-    memory::{Budget, Pool, Reservation},
+    memory::{Account, Budget, Pool, Reservation},
     metrics::{DeviceMetrics, OpLabel},
     plan::{Fill, Move, Pass, Pattern, Place, Plan, Primitive, RowMap},
 };
@@ -56,6 +56,8 @@ enum Kind {
 
 struct World {
     budget: Arc<Budget>,
+    /// Each request comes on any of these.
+    connections: Vec<Arc<Account>>,
     /// The least that a swelling request needs; the most is twice this.
     swollen_bytes: u64,
     queue: RefCell<Queue<Job<()>, Arc<SharedJob<()>>>>,
@@ -138,7 +140,8 @@ impl World {
         } else {
             first
         };
-        let mut reservation = self.budget.reservation();
+        let connection = &self.connections[rng.usize(..self.connections.len())];
+        let mut reservation = self.budget.reservation_for(connection);
         self.hold(kind, &mut reservation, first).await?;
         Self::transfer(rng).await?;
         self.hold(kind, &mut reservation, total).await?;
@@ -198,6 +201,7 @@ async fn simulate(seed: u64) -> Vec<(Kind, Result<(), Reason>)> {
     let mut rng = Rng::with_seed(seed);
     let world = Rc::new(World {
         budget: Budget::new(BUDGET),
+        connections: (0..[1, 3, 8, 40][seed as usize % 4]).map(|_| Arc::default()).collect(),
         swollen_bytes: [400, 600, 1500][seed as usize % 3],
         queue: RefCell::new(Queue::new(2 * PART_BYTES)),
         queued: Notify::new(),
@@ -220,6 +224,7 @@ async fn simulate(seed: u64) -> Vec<(Kind, Result<(), Reason>)> {
     assert!(workers.try_join_next().is_none(), "seed {seed}: a worker ended");
     assert!(world.queue.borrow().is_empty());
     assert_eq!((world.live_jobs.load(Relaxed), world.budget.reserved()), (0, 0), "seed {seed}");
+    assert!(world.connections.iter().all(|connection| connection.held_bytes() == 0));
     // Nothing is left waiting or half counted: the whole budget can be had at once.
     world.budget.reservation().try_hold(BUDGET).unwrap();
     world.outcomes.take()

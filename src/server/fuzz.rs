@@ -18,7 +18,9 @@ use super::{
     pipeline::{Limits, Pipeline},
     transport::Source,
     wire::{
-        Failure, decode, frames, inference, prescan,
+        Failure, decode, frames, inference,
+        inflate::{self, Encoding},
+        prescan,
         proto::{self, stream_request, stream_response, tensor::Payload},
     },
 };
@@ -131,9 +133,10 @@ impl Source for Trickle {
     }
 }
 
-/// Turns bytes into a stream's messages. Few ids and small shapes make collisions likely.
-fn script(mut data: &[u8]) -> Vec<Bytes> {
-    let mut messages = Vec::new();
+/// Turns bytes into a stream's messages, each as it is meant and as it is sent, which may be
+/// compressed. Few ids and small shapes make collisions likely.
+fn script(mut data: &[u8], encoding: Encoding) -> (Vec<Bytes>, Vec<Bytes>) {
+    let (mut meant, mut sent) = (Vec::new(), Vec::new());
     while let [action, id, a, b, rest @ ..] = data {
         data = rest;
         let (a, b) = (usize::from(*a), usize::from(*b));
@@ -149,6 +152,13 @@ fn script(mut data: &[u8]) -> Vec<Bytes> {
         let run = |kind, inputs| {
             let work = Some(proto::run_request::Work::Op(proto::Op { kind: Some(kind) }));
             stream_request::Body::Run(proto::RunRequest { inputs, work, ..Default::default() })
+        };
+        let mut send = |message: &[u8]| {
+            meant.push(frames::framed(message));
+            sent.push(match action & 32 {
+                0 => frames::framed(message),
+                _ => inflate::compressed(encoding, message).into(),
+            });
         };
         let concat = proto::op::Kind::Concat(Default::default());
         let body = match action % 8 {
@@ -172,33 +182,40 @@ fn script(mut data: &[u8]) -> Vec<Bytes> {
             }
             _ => {
                 let raw = data.split_off(..a.min(data.len())).unwrap_or_default();
-                messages.push(if b < 250 {
-                    frames::framed(raw)
-                } else {
-                    Bytes::copy_from_slice(raw)
-                });
+                match b {
+                    ..240 => send(raw),
+                    // Bytes that claim to be compressed, and bytes with no prefix.
+                    240..250 => sent.push([&[1], &frames::framed(raw)[1..]].concat().into()),
+                    _ => sent.push(Bytes::copy_from_slice(raw)),
+                }
                 continue;
             }
         };
         let message = proto::StreamRequest { id: u64::from(id % 32), body: Some(body) };
-        messages.push(frames::framed(&message.encode_to_vec()));
+        send(&message.encode_to_vec());
     }
-    messages
+    (meant, sent)
 }
 
 /// Whatever a stream is sent, it ends, each id's messages keep the rules, and all memory comes back.
 pub fn stream(data: &[u8]) {
     static ENGINE: LazyLock<Arc<Engine>> = LazyLock::new(|| Arc::new(engine()));
     let [frame_bytes, leave_after, data @ ..] = data else { return };
-    let sent = Bytes::from(script(data).concat());
-    let source =
-        Trickle { rest: sent.clone(), frame_bytes: 1 + usize::from(*frame_bytes), paused: false };
+    let encoding = if frame_bytes % 2 == 0 { Encoding::Gzip } else { Encoding::Deflate };
+    let (meant, sent) = script(data, encoding);
+    let source = Trickle {
+        rest: sent.concat().into(),
+        frame_bytes: 1 + usize::from(*frame_bytes),
+        paused: false,
+    };
     let limits = Limits { max_message_bytes: 200, stall_timeout: Duration::from_secs(60) };
     let runtime = runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let (received, whole) = LocalSet::new().block_on(&runtime, async {
         let (pipeline, leaving) =
             (Pipeline::start(Arc::clone(&ENGINE), limits), CancellationToken::new());
-        let mut replies = native::stream(pipeline.caller(source, None), leaving.clone());
+        let mut caller = pipeline.caller(source, Arc::default(), None);
+        caller.intake.messages.encoding = Some(encoding);
+        let mut replies = native::stream(caller, leaving.clone());
         let mut received = Vec::new();
         for count in 1u32.. {
             match replies.frame().await.unwrap().unwrap().into_data() {
@@ -213,12 +230,14 @@ pub fn stream(data: &[u8]) {
     });
     let ended = check_replies(received.into());
     let mut asked: HashMap<u64, usize> = HashMap::new();
-    for message in messages::<proto::StreamRequest>(sent).into_iter().flatten() {
+    for message in messages::<proto::StreamRequest>(meant.concat().into()).into_iter().flatten() {
         if !matches!(message.body, Some(stream_request::Body::Chunk(_))) {
             *asked.entry(message.id).or_default() += 1;
         }
     }
-    assert!(!whole || ended == asked, "{asked:?} were asked, but {ended:?} ended");
+    // Raw bytes may happen to make messages too.
+    let is_known = whole && meant.len() == sent.len();
+    assert!(!is_known || ended == asked, "{asked:?} were asked, but {ended:?} ended");
     // A worker may still be letting go of the last job.
     for _ in (0..10_000).take_while(|_| ENGINE.budget().reserved() > 0) {
         std::thread::sleep(Duration::from_millis(1));

@@ -3,11 +3,7 @@
 
 use std::{io, rc::Rc, sync::Arc, thread};
 
-use tokio::{
-    runtime,
-    sync::{OwnedSemaphorePermit, mpsc},
-    task,
-};
+use tokio::{runtime, sync::mpsc, task};
 use tokio_util::task::TaskTracker;
 use tower::service_fn;
 
@@ -39,7 +35,7 @@ struct Thread {
     connections: TaskTracker,
 }
 
-type Arrival = (Accepted, OwnedSemaphorePermit, tokio_util::task::task_tracker::TaskTrackerToken);
+type Arrival = (Accepted, Box<dyn Send>, tokio_util::task::task_tracker::TaskTrackerToken);
 
 impl IoThreads {
     pub fn start(count: usize, shared: &Shared) -> io::Result<Self> {
@@ -58,11 +54,11 @@ impl IoThreads {
         Ok(Self((0..count).map(start).collect::<io::Result<_>>()?))
     }
 
-    /// Gives a new connection to the thread that has the fewest.
-    pub fn adopt(&self, accepted: Accepted, permit: OwnedSemaphorePermit) {
+    /// Gives a new connection to the thread that has the fewest. The permit is dropped when it closes.
+    pub fn adopt(&self, accepted: Accepted, permit: impl Send + 'static) {
         if let Some(thread) = self.0.iter().min_by_key(|thread| thread.connections.len()) {
             // The threads outlive this handle, so the send cannot fail.
-            let _ = thread.arrivals.send((accepted, permit, thread.connections.token()));
+            let _ = thread.arrivals.send((accepted, Box::new(permit), thread.connections.token()));
         }
     }
 }

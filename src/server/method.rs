@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::{
     transport::{ConnectionState, Incoming},
     wire::{
-        inference::grpc_inference_service_server::SERVICE_NAME as INFERENCE,
+        inference::grpc_inference_service_server::SERVICE_NAME as INFERENCE, inflate::Encoding,
         proto::tensor_service_server::SERVICE_NAME as NATIVE,
     },
 };
@@ -78,6 +78,7 @@ pub struct Call {
     pub head: Parts,
     pub connection: Rc<ConnectionState>,
     pub deadline: Option<Instant>,
+    pub encoding: Option<Encoding>,
     pub body: Incoming,
 }
 
@@ -85,6 +86,6 @@ impl From<Request<Incoming>> for Call {
     fn from(request: Request<Incoming>) -> Self {
         let (head, body) = request.into_parts();
         let (method, connection) = (Method::at(head.uri.path()), Rc::clone(body.connection()));
-        Self { method, head, connection, deadline: None, body }
+        Self { method, head, connection, deadline: None, encoding: None, body }
     }
 }

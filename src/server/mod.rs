@@ -14,12 +14,14 @@ mod native;
 mod options;
 mod pipeline;
 mod record;
+mod reload;
+mod roster;
 mod router;
 mod scrape;
 mod transport;
 mod wire;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use metrics_exporter_prometheus::PrometheusHandle;
@@ -29,6 +31,7 @@ use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     time,
 };
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 pub use transport::Address;
@@ -40,13 +43,14 @@ use self::{
     io_threads::{IoThreads, Shared},
     layers::{Auth, Gate, Layers, Slots, Tokens},
     pipeline::Limits,
+    reload::Reloader,
     scrape::Pages,
     transport::{Allowance, Listener, Settings, tls},
 };
 use crate::{
     catalog::{Folders, GpuTables, TableLoader},
     engine::{self, Engine},
-    memory::MAX_REGIONS,
+    memory::{MAX_REGIONS, Sizes, system},
     metrics,
 };
 
@@ -59,53 +63,57 @@ pub fn serve(
     options: &Options,
     engine: engine::Config,
     folders: &Folders,
-    table_memory: u64,
+    sizes: &Sizes,
 ) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(run(options, engine, folders, table_memory))
+    runtime.block_on(run(options, engine, folders, sizes))
 }
 
 async fn run(
     options: &Options,
     mut engine: engine::Config,
     folders: &Folders,
-    table_memory: u64,
+    sizes: &Sizes,
 ) -> Result<()> {
     // Whatever can fail comes before the first log line, so that a failure is the only line.
     let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
-    let tls = options.tls_cert.as_deref().zip(options.tls_key.as_deref());
+    let (tls, tokens) = (load_tls(options)?, load_tokens(options)?);
+    let (has_tls, has_tokens) = (tls.is_some(), tokens.is_some());
     let settings = Arc::new(Settings {
-        tls: tls
-            .map(|(cert, key)| tls::acceptor(cert, key, options.tls_client_ca.as_deref()))
-            .transpose()?,
+        tls: tls.as_ref().map(|tls| Arc::clone(&tls.current)),
         stall_timeout: options.stall_timeout,
         allowance: Allowance::beside(engine.memory_budget),
     });
-    let auth = Arc::new(auth(options)?);
+    let auth = Arc::new(Auth {
+        tokens: tokens.as_ref().map(|tokens| Arc::clone(&tokens.current)),
+        needs_certificate: options.tls_client_ca.is_some(),
+    });
     folders.check_readable()?;
     let (listeners, scrapes) = bind(options).await?;
     let recorder = metrics::install()?;
+    tls.map(Reloader::watch).transpose()?;
+    tokens.map(Reloader::watch).transpose()?;
     let device_lost = CancellationToken::new();
     let lost = device_lost.clone();
     engine.on_fault = Arc::new(move || lost.cancel());
     let (threads, engine) = (engine.workers, Arc::new(Engine::start(&engine)?));
-    let tables = table_loader(options, table_memory, &engine)?;
+    let tables = table_loader(options, sizes.table_bytes, &engine)?;
     let limits = Limits {
         max_message_bytes: options.max_message_size,
         stall_timeout: options.stall_timeout,
     };
     let layers =
         Layers { gate: Gate::default(), auth, slots: Slots::new(options.max_calls as usize) };
-    let control = Control::new(&engine, options.max_message_size).await?;
+    let control = Control::new(&engine, options.max_message_size)?;
     let shared = Shared { engine, control, limits, layers, settings };
     let threads = Arc::new(IoThreads::start(threads, &shared)?);
 
-    announce(&shared.engine);
+    announce(&shared.engine, sizes);
     let acceptor =
         Acceptor::new(options.max_connections, shared.engine.regions().map_or(0, |_| MAX_REGIONS));
     let catalog = &shared.engine.catalog;
     catalog.watch(folders, tables)?;
-    shared.control.health.set_serving(catalog.is_ready()).await;
+    shared.control.health.set_serving(catalog.is_ready());
     info!(address = %scrapes.local_addr()?, "serving metrics");
     tokio::spawn(count_samples(recorder.clone()));
     let pages = Pages { recorder, acceptor: Arc::clone(&acceptor), shared: shared.clone() };
@@ -113,20 +121,20 @@ async fn run(
     tokio::spawn(trim_pool(Arc::clone(&shared.engine)));
     for listener in listeners {
         let address = listener.address()?;
-        if listener.is_beyond_loopback() && tls.is_none() && options.token_file.is_none() {
+        if listener.is_beyond_loopback() && !has_tls && !has_tokens {
             warn!(%address, "anyone who can reach this address can call: set --tls-cert or --token-file");
         }
-        info!(%address, tls = tls.is_some(), "listening");
+        info!(%address, tls = has_tls, "listening");
         tokio::spawn(Arc::clone(&acceptor).accept(listener, Arc::clone(&threads)));
     }
     let report_health = async {
         if device_lost.run_until_cancelled(catalog.ready()).await.is_some() {
-            shared.control.health.set_serving(true).await;
+            shared.control.health.set_serving(true);
             info!("ready");
             device_lost.cancelled().await;
         }
-        shared.control.health.set_live(false).await;
-        shared.control.health.set_serving(false).await;
+        shared.control.health.set_live(false);
+        shared.control.health.set_serving(false);
         std::future::pending().await
     };
     tokio::select! {
@@ -135,7 +143,7 @@ async fn run(
     }
 
     info!("draining");
-    shared.control.health.set_serving(false).await;
+    shared.control.health.set_serving(false);
     shared.layers.gate.close();
     tokio::select! {
         () = acceptor.drain() => info!("drained"),
@@ -163,14 +171,24 @@ fn table_loader(options: &Options, table_memory: u64, engine: &Engine) -> Result
     Ok(TableLoader::new(table_memory, placed))
 }
 
-fn auth(options: &Options) -> Result<Auth> {
-    let load = |path: &PathBuf| {
-        Tokens::load(path).with_context(|| format!("--token-file {}", path.display()))
-    };
-    Ok(Auth {
-        tokens: options.token_file.as_ref().map(load).transpose()?,
-        needs_certificate: options.tls_client_ca.is_some(),
-    })
+fn load_tls(options: &Options) -> Result<Option<Reloader<TlsAcceptor>>> {
+    let flags = [
+        ("--tls-cert", &options.tls_cert),
+        ("--tls-key", &options.tls_key),
+        ("--tls-client-ca", &options.tls_client_ca),
+    ];
+    let paths = flags.into_iter().filter_map(|(flag, path)| Some((flag, path.clone()?))).collect();
+    options
+        .tls_cert
+        .as_ref()
+        .map(|_| Reloader::load("certificate", paths, tls::acceptor))
+        .transpose()
+}
+
+fn load_tokens(options: &Options) -> Result<Option<Reloader<Tokens>>> {
+    let Some(path) = options.token_file.clone() else { return Ok(None) };
+    Reloader::load("token", vec![("--token-file", path)], |files| files[0].parse(Tokens::parse))
+        .map(Some)
 }
 
 async fn bind(options: &Options) -> Result<(Vec<Listener>, TcpListener)> {
@@ -185,12 +203,21 @@ async fn bind(options: &Options) -> Result<(Vec<Listener>, TcpListener)> {
     Ok((listeners, scrapes))
 }
 
-fn announce(engine: &Engine) {
+fn announce(engine: &Engine, sizes: &Sizes) {
     info!(
         version = env!("CARGO_PKG_VERSION"),
-        memory_budget_bytes = engine.budget().limit(),
+        memory_budget_bytes = sizes.budget_bytes,
+        table_memory_bytes = sizes.table_bytes,
         "tensorsplice started"
     );
+    let needed_bytes = sizes.needed_bytes();
+    if let Some(usable_bytes) = system::usable_bytes().filter(|&usable| usable < needed_bytes) {
+        warn!(
+            needed_bytes,
+            usable_bytes,
+            "--memory-budget and --table-memory do not fit in the memory that there is, so the server may be killed under load"
+        );
+    }
     for device in engine.devices() {
         info!(device = %device.name, description = device.description, workers = device.workers, "found device");
     }

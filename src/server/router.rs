@@ -1,6 +1,6 @@
 //! Sends each call that the layers let through to a front end, or to one of tonic's services.
 
-use std::{future::ready, rc::Rc};
+use std::{future::ready, rc::Rc, sync::Arc};
 
 use super::{
     control::{self, Control},
@@ -13,9 +13,11 @@ use super::{
 };
 
 pub fn route(pipeline: &Rc<Pipeline>, control: &Control, call: Call) -> Answer {
-    let Call { method, head, connection, deadline, body } = call;
+    let Call { method, head, connection, deadline, encoding, body } = call;
     let now = |reply: Reply| -> Answer { Box::pin(ready(Ok(reply))) };
-    let (caller, leaving) = (pipeline.caller(body, deadline), || connection.leaving.clone());
+    let leaving = || connection.place.leaving.clone();
+    let mut caller = pipeline.caller(body, Arc::clone(&connection.account), deadline);
+    caller.intake.messages.encoding = encoding;
     match method {
         Method::Run => Box::pin(native::run(caller)),
         Method::Stream => now(Reply::new(native::stream(caller, leaving()))),

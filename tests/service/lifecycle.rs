@@ -35,6 +35,17 @@ async fn flags_come_from_the_environment_too_and_describe_reports_them() {
     );
 }
 
+#[test]
+fn sizes_that_cannot_fit_are_warned_of_at_start_up_and_the_defaults_are_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let tables = ["--tables", folder.path().to_str().unwrap()];
+    for flags in [&[][..], &["--memory-budget", "60TiB"], &["--table-memory", "60TiB"]] {
+        let server = Server::start(&[&tables, flags].concat());
+        let has_warned = server.start_up.iter().any(|line| line["needed_bytes"].is_u64());
+        assert_eq!(has_warned, !flags.is_empty(), "{flags:?}");
+    }
+}
+
 #[tokio::test]
 async fn a_unix_socket_replaces_an_abandoned_one_and_is_removed_on_exit() {
     let folder = tempfile::tempdir().unwrap();

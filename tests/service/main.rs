@@ -5,9 +5,11 @@ mod cache;
 mod calls;
 mod catalog;
 mod check;
+mod compression;
 mod conformance;
 mod cuda;
 mod errors;
+mod fairness;
 mod lifecycle;
 mod overload;
 mod raw;
@@ -16,6 +18,7 @@ mod security;
 mod server;
 mod shared;
 mod shutdown;
+mod slow_links;
 mod stream;
 
 #[allow(dead_code, clippy::all)]

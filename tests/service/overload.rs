@@ -12,7 +12,7 @@ use tonic::Code;
 
 use crate::{
     calls::*,
-    proto::{RunRequest, Split, StreamRequest, Tensor, op::Kind, stream_request::Body},
+    proto::{RunRequest, Split, Tensor, op::Kind},
     raw::*,
     server::{Server, eventually},
 };
@@ -23,15 +23,11 @@ const CONNECTIONS: usize = 48;
 static LARGE: LazyLock<(RunRequest, Vec<Tensor>)> =
     LazyLock::new(|| columns(4096, &[1000, 1048, 1023, 1025]));
 
-pub fn on_stream(id: u64, request: RunRequest) -> Bytes {
-    framed(&StreamRequest { id, body: Some(Body::Run(request)) })
-}
-
-fn bounded(flags: &[&str]) -> Server {
+pub fn bounded(flags: &[&str]) -> Server {
     Server::start(&[&["--memory-budget", "256MiB", "--workers", "2"], flags].concat())
 }
 
-async fn assert_bound_held(server: &Server) {
+pub async fn assert_bound_held(server: &Server) {
     server.all_memory_returns().await;
     server.reaches("window_bytes", |bytes| bytes == 0.0).await;
     let peak = server.peak_resident_bytes();
@@ -175,11 +171,15 @@ async fn a_peer_that_leaves_its_socket_unread_is_cut_off() {
     server.all_memory_returns().await;
 }
 
-/// Takes the whole budget until it is dropped.
+/// Takes nearly the whole budget, for an input that never comes, until it is dropped.
 async fn hog(server: &Server, connection: &Connection) -> RawCall {
-    let budget = server.metric("memory_budget_bytes");
-    let call = connection.send(RUN, &prefix(budget as usize / 2), false).await;
-    server.reserved_reaches(|bytes| bytes == budget).await;
+    let bytes = server.metric("memory_budget_bytes") as usize - 100_000;
+    let mut gather = request(Kind::GatherRows(Default::default()), vec![random(&[1])]);
+    take_data(&mut gather);
+    gather.inputs[0].shape = vec![bytes as i64];
+    gather.inputs.push(int64s(&[0]));
+    let call = connection.send(STREAM, &on_stream(1, gather), false).await;
+    server.reserved_reaches(|reserved| reserved >= bytes as f64).await;
     call
 }
 
@@ -200,7 +200,7 @@ async fn waiting_streams_block_neither_health_nor_each_other_on_their_connection
 
 #[tokio::test(flavor = "multi_thread")]
 async fn streams_that_there_is_no_room_to_hold_back_are_refused() {
-    let server = bounded(&["--stall-timeout", "10m", "--max-message-size", "128MiB"]);
+    let server = bounded(&["--stall-timeout", "10m"]);
     let hog = hog(&server, &Connection::to(&server).await).await;
     let (message, mut calls) = (on_stream(1, columns(100, &[1000]).0), JoinSet::new());
     for _ in 0..4 {
@@ -243,6 +243,10 @@ async fn messages_that_would_swell_are_refused_before_they_are_decoded() {
 async fn connections_past_the_bound_are_told_so_and_still_get_health() {
     let server = Server::start(&["--max-connections", "2"]);
     let members = [Connection::to(&server).await, Connection::to(&server).await];
+    let streams = [members[0].open(STREAM, &[]).await, members[1].open(STREAM, &[]).await];
+    for member in &members {
+        member.assert_serving().await;
+    }
     let request = framed(&columns(2, &[3]).0);
     eventually("an overflow connection was answered in time", async || {
         let mut overflow = server.client().await;
@@ -251,7 +255,7 @@ async fn connections_past_the_bound_are_told_so_and_still_get_health() {
     })
     .await;
     Connection::to(&server).await.assert_serving().await;
-    drop(members);
+    drop((streams, members));
     server.reaches("connections", |open| open == 0.0).await;
     let status = Connection::to(&server).await.send(RUN, &request, true).await.status().await;
     assert_eq!(status.code(), Code::Ok);
@@ -304,24 +308,26 @@ async fn a_deadline_ends_a_call_at_every_stage() {
     let server = Server::start(&["--stall-timeout", "10m"]);
     let connection = Connection::to(&server).await;
     let large = amplified(8 * MIB);
-    for (path, timeout, bytes, end) in [
-        (RUN, "1n", framed(&large), true),
-        (RUN, "200m", prefix(large.encoded_len()), false),
-        (RUN, "200m", framed(&large), true),
-        (STREAM, "200m", on_stream(1, large), false),
-        (STREAM, "200m", Bytes::new(), false),
+    for (path, timeout, bytes, end, is_in_a_message) in [
+        (RUN, "1n", framed(&large), true, false),
+        (RUN, "200m", prefix(large.encoded_len()), false, false),
+        (RUN, "200m", framed(&large), true, true),
+        (STREAM, "200m", on_stream(1, large), false, true),
+        (STREAM, "200m", on_stream(1, amplified(1024)), false, false),
+        (STREAM, "200m", Bytes::new(), false, false),
     ] {
         let mut call = connection.open(path, &[("grpc-timeout", timeout)]).await;
         call.send(&bytes, end);
         // The reply is left unread, so it cannot end before its deadline.
         tokio::time::sleep(std::time::Duration::from_millis(250)).await;
         server.all_memory_returns().await;
-        assert_refusal(
-            &call.status().await,
-            Code::DeadlineExceeded,
-            "DEADLINE_EXCEEDED",
-            "deadline",
-        );
+        let (reply, status) = call.finish().await;
+        // On a busy machine the deadline can pass before the reply has begun.
+        if is_in_a_message && !reply.is_empty() {
+            assert_eq!(status.code(), Code::Cancelled, "trailers came within a message");
+        } else {
+            assert_refusal(&status, Code::DeadlineExceeded, "DEADLINE_EXCEEDED", "deadline");
+        }
     }
     assert!(server.metric(r#"requests_total{op="unknown",code="DEADLINE_EXCEEDED"}"#) >= 2.0);
     let status = connection.open(RUN, &[("grpc-timeout", "soon")]).await.status().await;

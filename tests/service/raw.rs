@@ -7,7 +7,10 @@ use tokio::net::TcpStream;
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
-use crate::server::Server;
+use crate::{
+    proto::{RunRequest, StreamRequest, stream_request::Body},
+    server::Server,
+};
 
 pub const RUN: &str = "/tensorsplice.v1.TensorService/Run";
 pub const STREAM: &str = "/tensorsplice.v1.TensorService/Stream";
@@ -19,6 +22,19 @@ pub fn prefix(length: usize) -> Bytes {
 
 pub fn framed(message: &impl Message) -> Bytes {
     [prefix(message.encoded_len()), message.encode_to_vec().into()].concat().into()
+}
+
+pub fn on_stream(id: u64, request: RunRequest) -> Bytes {
+    framed(&StreamRequest { id, body: Some(Body::Run(request)) })
+}
+
+/// The messages in a reply's bytes.
+pub fn unframed<M: Message + Default>(mut wire: &[u8]) -> Vec<M> {
+    let next = || {
+        let length = u32::from_be_bytes(wire.split_off(..5)?[1..].try_into().unwrap());
+        Some(M::decode(wire.split_off(..length as usize).unwrap()).unwrap())
+    };
+    std::iter::from_fn(next).collect()
 }
 
 #[track_caller]
@@ -51,7 +67,7 @@ impl Connection {
         Self::open_with(&server.address, client::Builder::new().initial_window_size(window)).await
     }
 
-    async fn open_with(
+    pub async fn open_with(
         address: &str,
         builder: &mut client::Builder,
     ) -> (Self, client::Connection<TcpStream>) {
@@ -89,14 +105,20 @@ impl RawCall {
         let _ = self.body.send_data(bytes.clone(), end);
     }
 
-    /// Reads the reply's bytes and status.
+    /// Reads the reply's bytes and status, which for a reset is the one that gRPC gives it.
     pub async fn finish(self) -> (Vec<u8>, Status) {
         let (head, mut body) = self.reply.await.unwrap().into_parts();
         let mut bytes = Vec::new();
         if let Some(status) = Status::from_header_map(&head.headers) {
             return (bytes, status);
         }
-        while let Some(data) = body.data().await.transpose().unwrap() {
+        while let Some(data) = body.data().await {
+            let data = match data {
+                Err(reset) if reset.reason() == Some(h2::Reason::CANCEL) => {
+                    return (bytes, Status::cancelled("the stream was reset"));
+                }
+                data => data.unwrap(),
+            };
             body.flow_control().release_capacity(data.len()).unwrap();
             bytes.extend_from_slice(&data);
         }

@@ -128,6 +128,68 @@ async fn all_but_health_needs_a_token_and_no_secret_reaches_the_log() {
     assert!(!log.contains("sesame") && !log.contains("987654321012"), "{log}");
 }
 
+#[tokio::test]
+async fn certificates_follow_their_files_and_a_bad_pair_leaves_the_old_one() {
+    let (folder, old, new) = (TempDir::new().unwrap(), Authority::new(), Authority::new());
+    let write = |authority: &Authority| {
+        let (cert, key) = authority.issue();
+        [("cert", cert), ("key", key), ("ca", authority.0.pem())]
+            .map(|(name, pem)| file(&folder, name, &pem))
+    };
+    let [cert, key, ca] = write(&old);
+    let mut server =
+        Server::start(&["--tls-cert", &cert, "--tls-key", &key, "--tls-client-ca", &ca]);
+    file(&folder, "cert", &new.issue().0);
+    server.reaches(r#"broken_files{kind="certificate"}"#, |count| count == 1.0).await;
+    let earlier = old.connect(&server, Some(old.issue())).await.unwrap();
+    run_on(earlier.clone()).await.unwrap();
+
+    write(&new);
+    server.reaches(r#"reloads_total{kind="certificate",result="ok"}"#, |count| count == 1.0).await;
+    run_on(new.connect(&server, Some(new.issue())).await.unwrap()).await.unwrap();
+    run_on(earlier).await.unwrap();
+    assert!(old.connect(&server, Some(new.issue())).await.is_none());
+    if let Some(withdrawn) = new.connect(&server, Some(old.issue())).await {
+        assert!(run_on(withdrawn).await.is_err());
+    }
+    assert_eq!(server.metric(r#"broken_files{kind="certificate"}"#), 0.0);
+    assert!(server.stop().await.contains("does not go with"));
+}
+
+#[tokio::test]
+async fn tokens_follow_their_file_through_a_link_and_a_bad_file_leaves_the_old_ones() {
+    let folder = TempDir::new().unwrap();
+    let link = folder.path().join("tokens");
+    let point_at = |name: &str, text: &str| {
+        std::os::unix::fs::symlink(file(&folder, name, text), folder.path().join("next")).unwrap();
+        fs::rename(folder.path().join("next"), &link).unwrap();
+    };
+    point_at("first", "sesame-1");
+    let mut server = Server::start(&["--token-file", link.to_str().unwrap()]);
+    let connection = Connection::to(&server).await;
+    let accepted = async || {
+        let mut accepted = Vec::new();
+        for token in ["Bearer sesame-1", "Bearer sesame-2"] {
+            let mut call = connection.open(RUN, &[("authorization", token)]).await;
+            call.send(&framed(&amplified(64)), true);
+            accepted.push(call.status().await.code() == Code::Ok);
+        }
+        accepted
+    };
+    let reloads = |result: &str| format!(r#"reloads_total{{kind="token",result="{result}"}}"#);
+    point_at("second", "sesame-2\nsesame 3");
+    server.reaches(&reloads("error"), |count| count == 1.0).await;
+    assert_eq!(accepted().await, [true, false]);
+    fs::write(&link, "sesame-2\n").unwrap();
+    server.reaches(&reloads("ok"), |count| count == 1.0).await;
+    assert_eq!(accepted().await, [false, true]);
+    fs::remove_file(&link).unwrap();
+    server.reaches(&reloads("error"), |count| count == 2.0).await;
+    assert_eq!(accepted().await, [false, true]);
+    let log = server.stop().await;
+    assert!(log.contains("line 2 is not a token") && !log.contains("sesame"), "{log}");
+}
+
 #[test]
 fn a_mistake_at_start_up_gives_one_plain_line() {
     let (folder, authority) = (TempDir::new().unwrap(), Authority::new());

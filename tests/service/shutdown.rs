@@ -22,6 +22,10 @@ async fn a_drain_finishes_what_was_accepted_refuses_the_rest_and_ends_what_is_id
     let mut health = HealthClient::new(server.channel().await);
     let mut watch = health.watch(HealthCheckRequest::default()).await.unwrap().into_inner();
     assert_eq!(watch.message().await.unwrap().unwrap().status(), ServingStatus::Serving);
+    let unknown = HealthCheckRequest { service: "no.such".into() };
+    assert_eq!(health.check(unknown.clone()).await.unwrap_err().code(), Code::NotFound);
+    let mut unknown = health.watch(unknown).await.unwrap().into_inner();
+    assert_eq!(unknown.message().await.unwrap().unwrap().status(), ServingStatus::ServiceUnknown);
     let connection = Connection::to(&server).await;
     let reflection = "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo";
     let reflection = connection.open(reflection, &[]).await;
@@ -39,12 +43,14 @@ async fn a_drain_finishes_what_was_accepted_refuses_the_rest_and_ends_what_is_id
     server.signal("TERM");
     assert_eq!(watch.message().await.unwrap().unwrap().status(), ServingStatus::NotServing);
     assert_eq!(watch.message().await.unwrap_err().code(), Code::Unavailable);
+    assert_eq!(unknown.message().await.unwrap_err().code(), Code::Unavailable);
     assert_eq!(idle.next().await.unwrap_err().code(), Code::Unavailable);
     assert_eq!(reflection.status().await.code(), Code::Unavailable);
     for mut socket in silent {
         // A reset ends it as well as a close does.
         let _ = socket.read_to_end(&mut Vec::new());
     }
+    server.reaches("connections", |open| open == 1.0).await;
     assert_eq!(server.health().await, ServingStatus::NotServing);
     assert!(server.page("/healthz").starts_with("HTTP/1.1 503"));
     assert_eq!(server.health_of("liveness").await, ServingStatus::Serving);

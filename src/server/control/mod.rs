@@ -14,7 +14,7 @@ use http_body::Frame;
 use http_body_util::{BodyExt, BodyStream, Full, StreamBody};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, body::Body};
-use tonic_health::{pb::health_server::HealthServer, server::HealthService};
+use tonic_health::pb::health_server::HealthServer;
 use tonic_reflection::server::{Builder, Error};
 use tower::{ServiceExt, util::BoxCloneSyncService};
 
@@ -47,7 +47,7 @@ pub struct Control {
 pub struct Generated(BoxCloneSyncService<Request<Full<Bytes>>, Response<Body>, Infallible>);
 
 impl Control {
-    pub async fn new(engine: &Arc<Engine>, max_message_bytes: usize) -> Result<Self, Error> {
+    pub fn new(engine: &Arc<Engine>, max_message_bytes: usize) -> Result<Self, Error> {
         let reflection = || {
             Builder::configure()
                 .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
@@ -55,10 +55,10 @@ impl Control {
                 .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
         };
         let health = Health::default();
-        health.set_live(true).await;
+        health.set_live(true);
         let native = NativeControl { engine: Arc::clone(engine), max_message_bytes };
         let inference = InferenceControl { engine: Arc::clone(engine), health: health.clone() };
-        let checks = HealthService::from_health_reporter(health.reporter.clone());
+        let checks = health.clone();
         Ok(Self {
             health,
             native: Generated(BoxCloneSyncService::new(TensorServiceServer::new(native))),
@@ -107,8 +107,8 @@ impl Generated {
                     .run_until_cancelled(intake.messages.arrival())
                     .await
                     .ok_or_else(leaving)??;
-                let Some(length) = intake.messages.next_length(0).await? else { return Ok(None) };
-                let body = service.clone().ask(uri.clone(), &intake.control(length).await?).await?;
+                let Some(prefix) = intake.messages.next_prefix(0).await? else { return Ok(None) };
+                let body = service.clone().ask(uri.clone(), &intake.control(prefix).await?).await?;
                 let answer = body.collect().await?;
                 answer.trailers().map_or(Ok(()), |trailers| check(trailers, &uri))?;
                 Ok::<_, Status>(Some((answer.to_bytes(), (service, uri, until, intake))))

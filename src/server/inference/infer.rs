@@ -13,7 +13,7 @@ use crate::{
     engine::{self, Response},
     error::{Result, ensure},
     server::{
-        pipeline::{Caller, Decoded, Held, Pipeline, WaitPolicy},
+        pipeline::{Caller, Decoded, Held, Pipeline},
         record::Record,
         transport::{Answers, Pieces, Reply},
         wire::{
@@ -46,13 +46,14 @@ async fn submit(
     asked: &mut Asked,
 ) -> Result<Submitted, Failure> {
     caller.intake.scan(&message, &prescan::INFER_REQUEST, &mut held).await?;
-    let request =
+    let mut request =
         ModelInferRequest::decode(message).map_err(|cause| Failure::Request(malformed(cause)))?;
     *asked = Asked::of(&request)?;
     let pipeline = Rc::clone(&caller.pipeline);
     let (engine, catalog) = (&pipeline.engine, pipeline.engine.catalog.snapshot());
     let model = Model::find(&catalog, &request.model_name, &request.model_version)?;
     record.op = model.label();
+    request::drop_values_suffixes(&model, &mut request);
     asked.place_lods(engine, &request)?;
     held.input_bytes = held.input_bytes.saturating_add(request::list_bytes(&model, &request));
     caller.hold(&mut held, 0, 0).await?;
@@ -110,7 +111,7 @@ pub async fn infer(mut caller: Caller) -> Result<Reply> {
 
 /// Requests are read and submitted ahead, so that they batch, and are answered in order.
 pub fn stream_infer(mut caller: Caller, leaving: CancellationToken) -> Reply {
-    caller.intake.wait_policy = WaitPolicy::Wait;
+    caller.intake.become_stream();
     let ((queue, queued), pipeline) = (mpsc::channel(MAX_QUEUED), Rc::clone(&caller.pipeline));
     let reader = AbortOnDropHandle::new(tokio::task::spawn_local(read_all(caller, leaving, queue)));
     let answers = stream::unfold(Some((pipeline, queued, reader)), async |state| {
@@ -132,17 +133,22 @@ async fn read_all(
     queue: mpsc::Sender<Started>,
 ) -> Result<()> {
     loop {
+        caller.intake.wait_to_read_ahead().await;
         let messages = &mut caller.intake.messages;
         let Ok(place) = messages.pause_for(queue.reserve()).await? else { return Ok(()) };
         let arrival = leaving.run_until_cancelled(messages.arrival()).await;
         ensure!(arrival.transpose()?.is_some(), ShuttingDown, "the server is shutting down");
-        let Some(length) = messages.next_length(0).await? else { return Ok(()) };
+        let Some(prefix) = messages.next_prefix(0).await? else { return Ok(()) };
         let (mut record, mut asked) = (Record::start(caller.deadline), Asked::default());
-        let outcome = match caller.intake.admit(length).await {
+        let outcome = match caller.intake.admit(prefix).await {
             Ok(admitted) => submit(&mut caller, admitted, &mut record, &mut asked).await,
-            Err(refusal @ Failure::Request(_)) => {
-                caller.intake.messages.skip(length).await.map_err(Failure::Call).and(Err(refusal))
-            }
+            Err(refusal @ Failure::Request(_)) => caller
+                .intake
+                .messages
+                .skip_message(prefix)
+                .await
+                .map_err(Failure::Call)
+                .and(Err(refusal)),
             Err(failure) => Err(failure),
         };
         if let Err(Failure::Call(error)) = outcome {

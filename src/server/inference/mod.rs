@@ -3,6 +3,7 @@
 pub mod datatypes;
 mod infer;
 mod models;
+mod parameters;
 mod reply;
 mod request;
 

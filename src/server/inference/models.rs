@@ -46,6 +46,11 @@ impl Model {
         ops.iter().chain(recipes).cloned().collect()
     }
 
+    /// Whether it is a recipe with an input of exactly this name.
+    pub fn declares(&self, name: &str) -> bool {
+        matches!(self, Self::Recipe(it) if it.recipe.declared().any(|input| input.0 == name))
+    }
+
     pub fn label(&self) -> OpLabel {
         if let Self::Op(op) = self { op.label } else { OpLabel::RECIPE }
     }

@@ -3,7 +3,10 @@
 use bytes::Bytes;
 use foldhash::HashMap;
 
-use super::{VERSION, datatypes, request::shared_range};
+use super::{
+    VERSION, datatypes,
+    request::{VALUES_SUFFIX, shared_range},
+};
 use crate::{
     engine::{Engine, Response},
     error::{Error, Result, ensure, error, quoted},
@@ -170,7 +173,9 @@ impl Asked {
         let mut left: HashMap<String, Output> =
             all.into_iter().map(|output| (output.0.clone(), output)).collect();
         let take = |name: &String| {
-            left.remove(name).ok_or_else(|| {
+            let output =
+                left.remove(name).or_else(|| left.remove(name.strip_suffix(VALUES_SUFFIX)?));
+            output.map(|(_, tensor, range)| (name.clone(), tensor, range)).ok_or_else(|| {
                 error!(
                     BadRequest,
                     "output {} is asked for twice, or is not among {some}",

@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use super::{datatypes, models::Model};
+use super::{
+    datatypes,
+    models::Model,
+    parameters::{self, DEVICE, TABLE_SUFFIX},
+};
 use crate::{
     catalog::Snapshot,
     engine::{DeviceKind, Draft, Engine, Wanted},
@@ -18,9 +22,7 @@ use crate::{
     tensor::{Dtype, Input, Layout, Lod, NamedRange, Payload, Shape, Spec, companions},
 };
 
-/// Parameters that Triton's clients add for its schedulers, which mean nothing here.
-const IGNORED: [&str; 6] =
-    ["sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "binary_data_output"];
+pub const VALUES_SUFFIX: &str = "__values";
 /// What one value of a LoD or a list takes on its way to the op.
 const BYTES_PER_VALUE: u64 = 64;
 
@@ -37,12 +39,12 @@ pub fn draft(
     let mut inputs = decode_inputs(inputs, raw_input_contents)?;
     let (mut params, mut device) = (Vec::new(), None);
     for (name, value) in parameters {
-        match (name.strip_suffix("__table"), value.parameter_choice) {
-            _ if IGNORED.contains(&&*name) || name.starts_with("triton_") => {}
+        match (name.strip_suffix(TABLE_SUFFIX), value.parameter_choice) {
+            _ if !parameters::is_ours(&name)? => {}
             (Some(input), Some(ParameterChoice::StringParam(table))) => {
                 inputs.push(Input { name: input.to_owned(), ..Input::bare(Payload::Table(table)) });
             }
-            (_, choice) if name == "device" => device = decode_device(choice)?,
+            (_, choice) if name == DEVICE => device = decode_device(choice)?,
             (_, choice) => params.push((name, param(choice)?)),
         }
     }
@@ -52,9 +54,10 @@ pub fn draft(
         _ => x0.dtype,
     });
     // A recipe may give an input of its own a name like a LoD's.
-    let is_declared = |name: &str| matches!(model, Model::Recipe(it) if it.recipe.declared().any(|input| input.0 == name));
     let mut look_alikes: Vec<Input> = inputs
-        .extract_if(.., |input| companions::is_companion(&input.name) && is_declared(&input.name))
+        .extract_if(.., |input| {
+            companions::is_companion(&input.name) && model.declares(&input.name)
+        })
         .collect();
     for input in
         inputs.iter_mut().filter(|input| companions::is_companion(&input.name) || is_list(input))
@@ -93,18 +96,28 @@ pub fn draft(
     let mut output_regions = Vec::new();
     for output in outputs.iter().filter(|output| !companions::is_companion(&output.name)) {
         let Some(range) = shared_range(&output.parameters)? else { continue };
-        let position = match model {
-            Model::Op(_) => numbered(&output.name, "y").filter(|&at| at < MAX_OUTPUTS),
+        let position = |wanted: &str| match model {
+            Model::Op(_) => numbered(wanted, "y").filter(|&at| at < MAX_OUTPUTS),
             Model::Recipe(runnable) => {
-                runnable.recipe.program.output_names.iter().position(|name| *name == output.name)
+                runnable.recipe.program.output_names.iter().position(|name| name == wanted)
             }
         };
-        let at = position
+        let at = position(&output.name)
+            .or_else(|| position(output.name.strip_suffix(VALUES_SUFFIX)?))
             .ok_or_else(|| error!(BadRequest, "{} is not an output", quoted(&output.name)))?;
         output_regions.resize(output_regions.len().max(at + 1), None);
         output_regions[at] = Some(range);
     }
     Ok(Draft { work, inputs, device, output_regions })
+}
+
+/// Merlin sends a ragged tensor as `NAME__values` beside `NAME__offsets`. Here the first is `NAME`.
+pub fn drop_values_suffixes(model: &Model, request: &mut ModelInferRequest) {
+    for InferInputTensor { name, .. } in &mut request.inputs {
+        if name.ends_with(VALUES_SUFFIX) && !model.declares(name) {
+            name.truncate(name.len() - VALUES_SUFFIX.len());
+        }
+    }
 }
 
 fn named(cause: Error, input: &str) -> Error {
@@ -159,6 +172,7 @@ fn decode_inputs(inputs: Vec<InferInputTensor>, raw: Vec<Bytes>) -> Result<Vec<I
 }
 
 pub fn shared_range(parameters: &Parameters) -> Result<Option<NamedRange>> {
+    parameters.keys().try_for_each(|name| parameters::check_of_tensor(name))?;
     let choice =
         |name: &str| parameters.get(name).and_then(|value| value.parameter_choice.as_ref());
     let count = |name: &str| match choice(name) {

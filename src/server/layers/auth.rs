@@ -1,7 +1,5 @@
 //! Asks every call but a probe for the credentials that the server is set to need.
 
-use std::path::Path;
-
 use anyhow::ensure as require;
 use http::header::AUTHORIZATION;
 use ring::digest::{Digest, SHA256, digest};
@@ -9,8 +7,7 @@ use subtle::{Choice, ConstantTimeEq};
 
 use crate::{
     error::{Result, ensure, error},
-    server::method::Call,
-    text,
+    server::{method::Call, reload::Current},
 };
 
 /// Only digests are kept. They are all of one length, so comparing them shows nothing of a token's.
@@ -18,9 +15,9 @@ pub struct Tokens(Vec<Digest>);
 
 impl Tokens {
     /// One token a line. Blank lines, and lines that start with `#`, are passed over.
-    pub fn load(path: &Path) -> anyhow::Result<Self> {
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
         let mut digests = Vec::new();
-        for (number, line) in (1..).zip(text::read(path)?.lines().map(str::trim)) {
+        for (number, line) in (1..).zip(text.lines().map(str::trim)) {
             if !line.is_empty() && !line.starts_with('#') {
                 require!(
                     line.bytes().all(|byte| byte.is_ascii_graphic()),
@@ -41,7 +38,7 @@ impl Tokens {
 }
 
 pub struct Auth {
-    pub tokens: Option<Tokens>,
+    pub tokens: Option<Current<Tokens>>,
     pub needs_certificate: bool,
 }
 
@@ -60,7 +57,11 @@ impl Auth {
             .ok_or_else(|| {
                 error!(Unauthenticated, "this server needs the header authorization: Bearer TOKEN")
             })?;
-        ensure!(tokens.contains(token.trim()), Unauthenticated, "the bearer token is not valid");
+        ensure!(
+            tokens.read().contains(token.trim()),
+            Unauthenticated,
+            "the bearer token is not valid"
+        );
         Ok(())
     }
 }

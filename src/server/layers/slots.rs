@@ -1,4 +1,5 @@
-//! Bounds the calls that are open, from their headers to the end of their replies.
+//! Bounds the calls that are open, from their headers to the end of their replies, and
+//! marks their connections as in use meanwhile.
 
 use std::sync::Arc;
 
@@ -53,11 +54,14 @@ impl Slots {
     }
 
     pub fn around(self, mut next: impl Next) -> impl Next {
-        service_fn(move |call| match self.take(&call) {
-            Ok(slots) => Box::pin(next.call(call).map_ok(|mut reply| {
-                reply.slots = slots;
-                reply
-            })),
+        service_fn(move |call: Call| match self.take(&call) {
+            Ok(slots) => {
+                let in_use = (!call.method.is_probe()).then(|| call.connection.place.start_call());
+                Box::pin(next.call(call).map_ok(|mut reply| {
+                    (reply.slots, reply.in_use) = (slots, in_use);
+                    reply
+                }))
+            }
             Err(error) => refuse(error),
         })
     }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use crate::{
-    error::Result,
+    error::{Result, ensure},
     server::{
         transport::Source,
         wire::{
@@ -11,7 +11,7 @@ use crate::{
                 DELIMITED, FIXED_32, FIXED_64, MAX_VARINT_BYTES, VARINT, Value, field, malformed,
                 varint,
             },
-            frames::Messages,
+            frames::{Messages, Prefix},
         },
     },
 };
@@ -27,23 +27,25 @@ pub const HEAD_BYTES: usize = 4 + 4 * MAX_VARINT_BYTES;
 pub struct ChunkHead {
     pub id: u64,
     pub tensor: u32,
-    /// The data follows this many bytes, and is all the rest of the message.
+    /// The data follows this many bytes, and is all the rest of the chunk.
     pub head_bytes: usize,
+    pub data_bytes: usize,
 }
 
 /// Recognises a chunk from its first bytes, if its fields come in the order that encoders write
 /// them. Its data can then go straight to its tensor, and needs no memory of its own.
-pub fn chunk_head(start: &[u8], length: usize) -> Option<ChunkHead> {
+pub fn chunk_head(start: &[u8]) -> Option<ChunkHead> {
     let mut rest = start;
     let mut take =
         |field, wire_type| Some((take(&mut rest, field, wire_type)?, start.len() - rest.len()));
-    let to_end = |(size, at): (u64, usize)| (size == (length - at) as u64).then_some(at);
     let id = take(ID, VARINT).map_or(0, |(id, _)| id);
-    let chunk_start = to_end(take(CHUNK, DELIMITED)?)?;
+    let (chunk_bytes, chunk_start) = take(CHUNK, DELIMITED)?;
+    let length = chunk_start.checked_add(usize::try_from(chunk_bytes).ok()?)?;
+    let to_end = |(size, at): (u64, usize)| (size == length.checked_sub(at)? as u64).then_some(at);
     let (tensor, data_start) = take(1, VARINT).unwrap_or((0, chunk_start));
     // Encoders leave out a data field that is empty.
     let head_bytes = if data_start == length { length } else { to_end(take(2, DELIMITED)?)? };
-    Some(ChunkHead { id, tensor: tensor as u32, head_bytes })
+    Some(ChunkHead { id, tensor: tensor as u32, head_bytes, data_bytes: length - head_bytes })
 }
 
 /// What a message holds, still encoded.
@@ -100,38 +102,63 @@ pub struct Envelope {
 }
 
 /// Consumes a message that is being refused, keeping only whom to tell.
-pub async fn discard(messages: &mut Messages<impl Source>, mut length: usize) -> Result<Envelope> {
+pub async fn discard(messages: &mut Messages<impl Source>, prefix: Prefix) -> Result<Envelope> {
     let mut envelope = Envelope::default();
-    while length > 0 {
-        let start = messages.peek(length.min(2 * MAX_VARINT_BYTES)).await?;
-        let field_bytes = note_field(start, &mut envelope).filter(|&bytes| bytes <= length);
-        let field_bytes = field_bytes
+    messages.start_inflating(prefix)?;
+    let length = prefix.encoding.map_or(prefix.length, |_| usize::MAX);
+    let note = |number, value| match number {
+        ID => envelope.id = value,
+        RUN | CHUNK => envelope.is_chunk = number == CHUNK,
+        _ => {}
+    };
+    skip_fields(messages, length, note).await.map(|()| envelope)
+}
+
+/// Passes over the unknown fields that may follow the data of a compressed chunk.
+pub async fn end_chunk(messages: &mut Messages<impl Source>) -> Result<()> {
+    if messages.inflated_bytes() == 0 {
+        return Ok(());
+    }
+    let mut is_in_order = true;
+    let note = |number, _| is_in_order &= !matches!(number, ID | RUN | CHUNK);
+    Box::pin(skip_fields(messages, usize::MAX, note)).await?;
+    ensure!(
+        is_in_order,
+        BadRequest,
+        "a compressed chunk's fields must come in the order of their numbers"
+    );
+    Ok(())
+}
+
+/// Consumes `length` bytes, or the rest of a compressed message, noting each field's number and varint.
+async fn skip_fields(
+    messages: &mut Messages<impl Source>,
+    mut length: usize,
+    mut note: impl FnMut(u64, u64),
+) -> Result<()> {
+    while let start @ [_, ..] = messages.peek(length.min(2 * MAX_VARINT_BYTES)).await? {
+        let (number, value, field_bytes) = field_head(start)
+            .filter(|&(.., bytes)| bytes <= length)
             .ok_or_else(|| malformed("a field is cut short or has an unknown wire type"))?;
+        note(number, value);
         messages.skip(field_bytes).await?;
         length -= field_bytes;
     }
-    Ok(envelope)
+    messages.end_inflating().map(drop)
 }
 
-/// Returns the size of the field that starts here.
-fn note_field(start: &[u8], envelope: &mut Envelope) -> Option<usize> {
+/// The number of the field that starts here, its value if it is a varint, and its size.
+fn field_head(start: &[u8]) -> Option<(u64, u64, usize)> {
     let mut rest = start;
     let key = varint(&mut rest)?;
-    let payload = match key & 7 {
-        VARINT => {
-            let value = varint(&mut rest)?;
-            envelope.id = if key >> 3 == ID { value } else { envelope.id };
-            0
-        }
-        DELIMITED => {
-            envelope.is_chunk = key >> 3 == CHUNK || (envelope.is_chunk && key >> 3 != RUN);
-            usize::try_from(varint(&mut rest)?).ok()?
-        }
-        FIXED_64 => 8,
-        FIXED_32 => 4,
+    let (value, payload) = match key & 7 {
+        VARINT => (varint(&mut rest)?, 0),
+        DELIMITED => (0, usize::try_from(varint(&mut rest)?).ok()?),
+        FIXED_64 => (0, 8),
+        FIXED_32 => (0, 4),
         _ => return None,
     };
-    payload.checked_add(start.len() - rest.len())
+    Some((key >> 3, value, payload.checked_add(start.len() - rest.len())?))
 }
 
 #[cfg(test)]
@@ -147,7 +174,8 @@ mod tests {
     }
 
     fn head(message: &[u8]) -> Option<ChunkHead> {
-        chunk_head(&message[..HEAD_BYTES], message.len())
+        chunk_head(&message[..HEAD_BYTES])
+            .filter(|head| head.head_bytes + head.data_bytes == message.len())
     }
 
     #[test]
@@ -156,7 +184,7 @@ mod tests {
             let message = chunk(id, tensor);
             assert_eq!(
                 head(&message),
-                Some(ChunkHead { id, tensor, head_bytes: message.len() - 300 })
+                Some(ChunkHead { id, tensor, head_bytes: message.len() - 300, data_bytes: 300 })
             );
         }
     }
@@ -168,8 +196,8 @@ mod tests {
             let message = StreamRequest { id: 1, body }.encode_to_vec();
             let head_bytes = message.len();
             assert_eq!(
-                chunk_head(&message, head_bytes),
-                Some(ChunkHead { id: 1, tensor, head_bytes })
+                chunk_head(&message),
+                Some(ChunkHead { id: 1, tensor, head_bytes, data_bytes: 0 })
             );
         }
     }
@@ -181,7 +209,7 @@ mod tests {
         let length = message.len();
         let mut messages =
             Messages::new(std::iter::once(Bytes::from(message.clone())), 0, Default::default());
-        let envelope = discard(&mut messages, length).await;
+        let envelope = discard(&mut messages, Prefix { length, encoding: None }).await;
         assert_eq!(envelope, Ok(Envelope { id: 42, is_chunk: true }));
         let twice = Bytes::from([chunk(7, 0), message].concat());
         let Ok((42, super::Body::Chunk(body))) = open(&twice) else { panic!("it is a chunk") };

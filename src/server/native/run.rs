@@ -1,4 +1,4 @@
-//! `Run`: one message in, one out. It never waits for memory: a full budget gives `UNAVAILABLE`.
+//! `Run`: one message in, one out. Only a slow upload waits for memory; otherwise a full budget gives `UNAVAILABLE`.
 
 use bytes::Bytes;
 use prost::Message;

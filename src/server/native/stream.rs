@@ -1,7 +1,7 @@
 //! `Stream`, the reading half: admits requests, places their chunks and submits them.
 //!
 //! It runs beside the writing half, so a caller that sends before it reads is held back only by
-//! the budget and the bound on ids.
+//! its share of the budget and the bound on ids.
 
 use std::{collections::HashMap, pin::pin};
 
@@ -10,7 +10,7 @@ use prost::Message;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    envelope::{self, Body, Envelope},
+    envelope::{self, Body, ChunkHead, Envelope},
     run::decode_run,
     stream_reply::{Replies, Ticket, Tickets},
 };
@@ -22,12 +22,13 @@ use crate::{
         pipeline::{Caller, Held, Prepared, Upload, WaitPolicy},
         record::Record,
         transport::Source,
-        wire::{Failure, fields::malformed, proto},
+        wire::{Failure, fields::malformed, frames::Prefix, proto},
     },
 };
 
 pub fn stream(mut caller: Caller<impl Source + 'static>, leaving: CancellationToken) -> Replies {
     caller.has_chunks = true;
+    caller.intake.become_stream();
     Replies::start(|tickets| {
         Reader { caller, tickets, leaving, uploads: HashMap::new(), owed_bytes: 0 }.run()
     })
@@ -65,6 +66,9 @@ impl<S: Source> Reader<S> {
         let mut leave = pin!(leaving.cancelled());
         loop {
             self.wait_for_a_free_id().await?;
+            if self.uploads.is_empty() {
+                self.caller.intake.wait_to_read_ahead().await;
+            }
             if self.uploads.is_empty() && !self.caller.intake.messages.has_bytes() {
                 tokio::select! {
                     biased;
@@ -73,21 +77,34 @@ impl<S: Source> Reader<S> {
                 }
             }
             let messages = &mut self.caller.intake.messages;
-            let Some(length) = messages.next_length(self.owed_bytes).await? else { return Ok(()) };
-            match envelope::chunk_head(
-                messages.peek(length.min(envelope::HEAD_BYTES)).await?,
-                length,
-            ) {
+            let Some(prefix) = messages.next_prefix(self.owed_bytes).await? else { return Ok(()) };
+            match self.chunk_head(prefix).await? {
                 Some(head) => {
-                    messages.skip(head.head_bytes).await?;
-                    self.take_chunk(head.id, head.tensor, length - head.head_bytes, None).await?;
+                    self.caller.intake.messages.skip(head.head_bytes).await?;
+                    self.take_chunk(head.id, head.tensor, head.data_bytes, None).await?;
                 }
                 None if self.uploads.is_empty() && leaving.is_cancelled() => {
                     return Err(shutting_down());
                 }
-                None => self.take_message(length).await?,
+                None => self.take_message(prefix).await?,
             }
         }
+    }
+
+    /// For a message whose data can go straight to its tensor.
+    async fn chunk_head(&mut self, prefix: Prefix) -> Result<Option<ChunkHead>> {
+        let (messages, length) = (&mut self.caller.intake.messages, prefix.length);
+        if prefix.encoding.is_none() {
+            let head = envelope::chunk_head(messages.peek(length.min(envelope::HEAD_BYTES)).await?);
+            return Ok(head.filter(|head| head.head_bytes + head.data_bytes == length));
+        }
+        if self.uploads.is_empty() {
+            return Ok(None);
+        }
+        // Whether a compressed message ends with its data shows only afterwards.
+        messages.start_inflating(prefix)?;
+        let head = envelope::chunk_head(messages.peek(envelope::HEAD_BYTES).await?);
+        Ok(head.filter(|head| self.uploads.contains_key(&head.id)))
     }
 
     /// While an admitted id awaits chunks, not reading could keep its memory from ever being freed.
@@ -112,13 +129,13 @@ impl<S: Source> Reader<S> {
         Ok(())
     }
 
-    async fn take_message(&mut self, length: usize) -> Result<()> {
+    async fn take_message(&mut self, prefix: Prefix) -> Result<()> {
         self.choose_wait_policy();
         let record = Record::start(self.caller.deadline);
-        let (message, held) = match self.caller.intake.admit(length).await {
+        let (message, held) = match self.caller.intake.admit(prefix).await {
             Ok(admitted) => admitted,
             Err(Failure::Request(refusal)) => {
-                let envelope = envelope::discard(&mut self.caller.intake.messages, length).await?;
+                let envelope = envelope::discard(&mut self.caller.intake.messages, prefix).await?;
                 return self.refuse(envelope, record, refusal);
             }
             Err(Failure::Call(error)) => return Err(record.fail(error)),
@@ -209,17 +226,17 @@ impl<S: Source> Reader<S> {
         let placed = self.uploads.get_mut(&id).map(|(upload, _)| upload.place(tensor, length));
         match (placed, decoded) {
             (Some(Ok(place)), Some((data, _))) => place.copy_from_slice(&data),
-            (Some(Ok(place)), None) => self.caller.intake.messages.read_into(place).await?,
+            (Some(Ok(place)), None) => {
+                self.caller.intake.messages.read_into(place).await?;
+                envelope::end_chunk(&mut self.caller.intake.messages).await?;
+            }
             (unplaced, decoded) => {
                 if let Some(Err(error)) = unplaced {
                     self.fail_upload(id, error);
                 }
-                return self
-                    .caller
-                    .intake
-                    .messages
-                    .skip(if decoded.is_some() { 0 } else { length })
-                    .await;
+                let messages = &mut self.caller.intake.messages;
+                messages.skip(if decoded.is_some() { 0 } else { length }).await?;
+                return envelope::end_chunk(messages).await;
             }
         }
         self.owed_bytes -= length as u64;

@@ -5,14 +5,16 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::deposit::Deposit;
 use crate::{
     error::{Result, ensure, error},
-    memory::{Budget, Pool, Reservation},
+    memory::{Account, Budget, Pool, Reservation},
     server::{
         transport::{Incoming, Source},
         wire::{
             Failure,
-            frames::Messages,
+            frames::{Messages, Prefix},
+            inflate::Inflater,
             prescan::{self, Schema},
         },
     },
@@ -28,6 +30,8 @@ const MAX_CONTROL_BYTES: usize = 16 << 10;
 pub enum WaitPolicy {
     /// It gets `UNAVAILABLE`.
     NoWait,
+    /// The same, unless its upload was slow and so gave back the room for its result.
+    WaitIfSlow,
     /// Its call is not read meanwhile, which holds the caller back.
     Wait,
 }
@@ -49,21 +53,75 @@ pub struct Intake<S = Incoming> {
     /// For prefixes, and for bytes that are skipped or already have a place.
     pub messages: Messages<S>,
     pub wait_policy: WaitPolicy,
+    /// The connection's, or a stream's own.
+    pub(super) account: Arc<Account>,
     pub(super) budget: Arc<Budget>,
     pub(super) pool: Arc<Pool>,
 }
 
 impl<S: Source> Intake<S> {
-    /// The message whose prefix has just been read. If it is refused, its bytes are still to come.
-    pub async fn admit(&mut self, length: usize) -> Result<(Bytes, Held), Failure> {
-        let mut reservation = self.budget.reservation();
-        // The message, and a result as large, is all that a concat or split needs. So most requests
-        // never have to ask for more while they hold some.
-        let input_bytes = length as u64;
-        let likely = (2 * input_bytes + input_bytes / 16 + REQUEST_BYTES).min(self.budget.limit());
-        self.hold(&mut reservation, likely.max(input_bytes)).await?;
+    /// Makes this a stream's: its requests wait for memory, and what they hold is counted.
+    pub fn become_stream(&mut self) {
+        (self.wait_policy, self.account) = (WaitPolicy::Wait, self.account.for_stream());
+    }
+
+    /// Holds back a stream that has its share of requests and unread results.
+    pub async fn wait_to_read_ahead(&mut self) {
+        if !self.budget.may_read_ahead(self.account.held_bytes()) {
+            // A stream that cannot wait goes on, and meets its connection's share.
+            let _ = self.messages.pause_for(self.budget.wait_to_read_ahead(&self.account)).await;
+        }
+    }
+
+    /// The message whose prefix has just been read. If it is refused, none of it has been consumed.
+    pub async fn admit(&mut self, prefix: Prefix) -> Result<(Bytes, Held), Failure> {
+        let mut reservation = self.budget.reservation_for(&self.account);
+        self.hold(&mut reservation, self.likely_bytes(prefix.length)).await?;
+        let mut deposit = Deposit::take(&mut reservation, prefix.length as u64);
+        let length = match prefix.encoding {
+            None => prefix.length,
+            Some(_) => Box::pin(self.inflate(prefix, &mut reservation, deposit.take())).await?,
+        };
         let message = self.messages.read(length, &self.pool).await.map_err(Failure::Call)?;
-        Ok((message, Held { reservation, input_bytes }))
+        self.messages.end_inflating().map_err(Failure::Call)?;
+        self.redeem(deposit, &mut reservation);
+        Ok((message, Held { reservation, input_bytes: length as u64 }))
+    }
+
+    /// The message, and a result as large, is all that a concat or split needs. So most requests
+    /// never have to ask for more while they hold some.
+    fn likely_bytes(&self, length: usize) -> u64 {
+        let bytes = length as u64;
+        (2 * bytes + bytes / 16 + REQUEST_BYTES).min(self.budget.limit()).max(bytes)
+    }
+
+    /// Inflates a whole message, charging for each piece, and returns its length.
+    async fn inflate(
+        &mut self,
+        prefix: Prefix,
+        reservation: &mut Reservation,
+        mut deposit: Option<Deposit>,
+    ) -> Result<usize, Failure> {
+        self.messages.start_inflating(prefix).map_err(Failure::Call)?;
+        while self.messages.inflate_more().await.map_err(Failure::Call)? {
+            let bytes = self.messages.inflated_bytes() as u64;
+            if bytes > reservation.bytes() {
+                self.redeem(deposit.take(), reservation);
+                self.hold(reservation, bytes).await?;
+            }
+        }
+        self.redeem(deposit, reservation);
+        // The room for the result also covers one more copy, if reading the message takes that.
+        let length = self.messages.inflated_bytes();
+        self.hold(reservation, self.likely_bytes(length)).await?;
+        Ok(length)
+    }
+
+    fn redeem(&mut self, deposit: Option<Deposit>, reservation: &mut Reservation) {
+        let has_lapsed = deposit.is_some_and(|deposit| !deposit.redeem(reservation));
+        if has_lapsed && self.wait_policy == WaitPolicy::WaitIfSlow {
+            self.wait_policy = WaitPolicy::Wait;
+        }
     }
 
     /// Charges for what decoding a message allocates, which must come before decoding it.
@@ -78,45 +136,52 @@ impl<S: Source> Intake<S> {
     }
 
     pub(super) async fn hold(&mut self, held: &mut Reservation, bytes: u64) -> Result<()> {
-        match held.try_hold(bytes) {
-            Err(_) if self.wait_policy == WaitPolicy::Wait => {
-                self.messages.pause_for(held.hold(bytes)).await?
-            }
-            outcome => outcome,
+        match self.wait_policy {
+            WaitPolicy::NoWait | WaitPolicy::WaitIfSlow => held.try_hold(bytes),
+            WaitPolicy::Wait if held.holds_without_waiting(bytes) => Ok(()),
+            // Boxed, so that it does not swell the state of every call.
+            WaitPolicy::Wait => Box::pin(self.messages.pause_for(held.hold(bytes))).await?,
         }
     }
 
     /// A unary call's message.
     pub async fn only_message(&mut self) -> Result<(Bytes, Held)> {
-        let length = self.first_length().await?;
-        let admitted = self.admit(length).await.map_err(Failure::into_error)?;
+        let prefix = self.first_prefix().await?;
+        let admitted = self.admit(prefix).await.map_err(Failure::into_error)?;
         self.end().await.map(|()| admitted)
     }
 
     /// A unary call's message that carries no tensors.
     pub async fn only_control(mut self) -> Result<Bytes> {
-        let length = self.first_length().await?;
-        let message = self.control(length).await?;
+        let prefix = self.first_prefix().await?;
+        let message = self.control(prefix).await?;
         self.end().await.map(|()| message)
     }
 
     /// A message that carries no tensors, whose prefix has just been read.
-    pub async fn control(&mut self, length: usize) -> Result<Bytes> {
+    pub async fn control(&mut self, Prefix { length, encoding }: Prefix) -> Result<Bytes> {
         ensure!(
             length <= MAX_CONTROL_BYTES,
             TooLarge,
             "a message of {length} bytes is over this method's fixed limit of {MAX_CONTROL_BYTES}"
         );
-        self.messages.read(length, &self.pool).await
+        let message = self.messages.read(length, &self.pool).await?;
+        let Some(encoding) = encoding else { return Ok(message) };
+        Inflater::small(encoding, &message, MAX_CONTROL_BYTES)?.ok_or_else(|| {
+            error!(
+                TooLarge,
+                "a message inflates past this method's fixed limit of {MAX_CONTROL_BYTES}"
+            )
+        })
     }
 
-    async fn first_length(&mut self) -> Result<usize> {
-        let length = self.messages.next_length(1).await?;
-        length.ok_or_else(|| error!(BadRequest, "this method takes one message, but none came"))
+    async fn first_prefix(&mut self) -> Result<Prefix> {
+        let prefix = self.messages.next_prefix(1).await?;
+        prefix.ok_or_else(|| error!(BadRequest, "this method takes one message, but none came"))
     }
 
     async fn end(&mut self) -> Result<()> {
-        let more = self.messages.next_length(1).await?.is_some();
+        let more = self.messages.next_prefix(1).await?.is_some();
         ensure!(!more, BadRequest, "this method takes one message, but more came");
         Ok(())
     }

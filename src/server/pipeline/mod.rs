@@ -6,6 +6,7 @@
 //! ```
 
 mod admission;
+mod deposit;
 mod remembered;
 mod upload;
 
@@ -27,6 +28,7 @@ use crate::{
     catalog::Snapshot,
     engine::{self, Draft, Engine, InlineBatch, Needs, Next, Ready, Recipient, Request, Response},
     error::{Result, ensure, error},
+    memory::Account,
 };
 
 #[derive(Clone, Copy)]
@@ -101,10 +103,16 @@ impl Pipeline {
         pipeline
     }
 
-    pub fn caller<S: Source>(self: &Rc<Self>, body: S, deadline: Option<Instant>) -> Caller<S> {
+    pub fn caller<S: Source>(
+        self: &Rc<Self>,
+        body: S,
+        account: Arc<Account>,
+        deadline: Option<Instant>,
+    ) -> Caller<S> {
         let intake = Intake {
             messages: Messages::new(body, self.limits.max_message_bytes, self.limits.stall_timeout),
-            wait_policy: WaitPolicy::NoWait,
+            wait_policy: WaitPolicy::WaitIfSlow,
+            account,
             budget: Arc::clone(self.engine.budget()),
             pool: Arc::clone(self.engine.pool()),
         };

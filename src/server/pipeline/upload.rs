@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::Held;
+use super::{Held, deposit::Deposit};
 use crate::{
     engine::Request,
     error::{Result, ensure, error},
@@ -18,6 +18,7 @@ pub struct Upload {
     inputs: Vec<Arriving>,
     missing_bytes: usize,
     held: Held,
+    deposit: Option<Deposit>,
 }
 
 struct Arriving {
@@ -35,7 +36,7 @@ impl Upload {
     pub(super) fn new(
         request: Request,
         chunked: &[usize],
-        held: Held,
+        mut held: Held,
         pool: &Arc<Pool>,
     ) -> Result<Self> {
         let arriving = |&position: &usize| {
@@ -46,7 +47,9 @@ impl Upload {
             })
         };
         let inputs = chunked.iter().map(arriving).collect::<Result<_>>()?;
-        Ok(Self { missing_bytes: Self::bytes(&request, chunked) as usize, request, inputs, held })
+        let missing_bytes = Self::bytes(&request, chunked) as usize;
+        let deposit = Deposit::take(&mut held.reservation, held.input_bytes);
+        Ok(Self { missing_bytes, request, inputs, held, deposit })
     }
 
     /// Where the next `bytes` of an input go. They count as having come.
@@ -85,6 +88,10 @@ impl Upload {
                 "{op}: input {position} needs {needed} bytes, but the stream ended after {filled}"
             );
             self.request.inputs[position].data = Bytes::from_owner(buffer);
+        }
+        if let Some(deposit) = self.deposit {
+            // If it has lapsed, planning asks for the room again.
+            deposit.redeem(&mut self.held.reservation);
         }
         Ok((self.request, self.held))
     }

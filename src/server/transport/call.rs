@@ -23,7 +23,7 @@ use tokio::{
 };
 use tonic::Status;
 
-use super::{Answers, ConnectionState, StallTimer, state::Queued};
+use super::{Answers, ConnectionState, InUse, StallTimer, boundary::Boundary, state::Queued};
 use crate::{
     error::{Error, error},
     metrics::{self, Side},
@@ -38,6 +38,7 @@ pub struct Reply {
     pub deadline: Option<Instant>,
     /// Held until the reply has ended.
     pub slots: SmallVec<[OwnedSemaphorePermit; 2]>,
+    pub in_use: Option<InUse>,
 }
 
 impl Reply {
@@ -45,7 +46,13 @@ impl Reply {
     pub fn new(body: impl Body<Data = Bytes, Error = Status> + 'static) -> Self {
         let mut head = Response::new(());
         head.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-        Self { head, body: Some(Box::pin(body)), deadline: None, slots: SmallVec::new() }
+        Self {
+            head,
+            body: Some(Box::pin(body)),
+            deadline: None,
+            slots: SmallVec::new(),
+            in_use: None,
+        }
     }
 
     /// A reply whose bytes are all at hand.
@@ -55,7 +62,7 @@ impl Reply {
 
     pub fn failure(status: impl Into<Status>) -> Self {
         let head = status.into().into_http();
-        Self { head, body: None, deadline: None, slots: SmallVec::new() }
+        Self { head, body: None, deadline: None, slots: SmallVec::new(), in_use: None }
     }
 }
 
@@ -111,7 +118,7 @@ pub(super) async fn answer(
 }
 
 async fn send(
-    Reply { head, body, deadline, slots: _slots }: Reply,
+    Reply { head, body, deadline, slots: _slots, in_use: _in_use }: Reply,
     respond: &mut SendResponse<Queued>,
     connection: &Rc<ConnectionState>,
 ) -> Result<(), h2::Error> {
@@ -120,6 +127,7 @@ async fn send(
     let mut pump = Pump {
         stream,
         connection,
+        boundary: Boundary::default(),
         stall_timer: StallTimer::new(connection.settings.stall_timeout),
     };
     let end = match deadline {
@@ -128,12 +136,18 @@ async fn send(
             .await
             .unwrap_or_else(|_| Ok(status_headers(Some(deadline_passed().into()))))?,
     };
+    if !pump.boundary.is_between_messages() {
+        // A client would take trailers here for a corrupt message, so gRPC resets the stream instead.
+        pump.stream.send_reset(Reason::CANCEL);
+        return Ok(());
+    }
     pump.stream.send_trailers(end)
 }
 
 struct Pump<'a> {
     stream: SendStream<Queued>,
     connection: &'a Rc<ConnectionState>,
+    boundary: Boundary,
     stall_timer: StallTimer,
 }
 
@@ -184,13 +198,15 @@ impl Pump<'_> {
             let room = self.stream.capacity().min(data.len());
             if room > 0 {
                 self.stall_timer.moved(room as u64);
+                self.boundary.pass(&data[..room]);
                 self.stream
                     .send_data(Queued::new(data.split_to(room), &self.connection.traffic), false)?;
             } else if let Poll::Ready(change) = self.stream.poll_capacity(cx) {
                 change.ok_or(Reason::CANCEL)??;
             } else {
                 let owed_bytes = data.len() as u64 + rest.size_hint().lower();
-                let timeout = ready!(self.stall_timer.poll_stalled(cx, owed_bytes));
+                let link = || self.connection.traffic.link.outbound();
+                let timeout = ready!(self.stall_timer.poll_stalled(cx, owed_bytes, link));
                 metrics::record_stall(Side::Reader);
                 return Poll::Ready(Ok(Err(error!(
                     Stalled,

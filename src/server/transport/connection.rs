@@ -20,16 +20,16 @@ use tokio::{
     time::{self, Instant, Sleep},
 };
 use tokio_rustls::TlsAcceptor;
-use tokio_util::sync::CancellationToken;
 use tower::Service;
 
 use super::{
-    ConnectionState, Incoming, MAX_STREAM_CALLS, Reply, Settings, StallTimer,
-    authority::Lenient,
+    ConnectionState, Incoming, MAX_STREAM_CALLS, Place, Reply, Settings, StallTimer,
+    arrivals::Arrivals,
     call::{self, Open},
     coalesce::Coalesced,
+    link::Link,
     listener::{Socket, Unsent},
-    state::{MAX_CALLS, Queued},
+    state::{MAX_CALLS, Queued, Traffic},
     windows::{MAX_FRAME_BYTES, Windows},
 };
 use crate::metrics::{self, Side};
@@ -40,7 +40,7 @@ const SEND_BUFFER_BYTES: usize = 2 << 20;
 /// What h2 may spend on keeping small frames. They are taken from it on every turn, so this only has
 /// to hold one turn's worth from a client that sends a frame for each tiny message.
 const SMALL_FRAME_BYTES: usize = 32 << 20;
-/// How often a wide or leaving connection is looked at. A peer that is told to go away and
+/// How often a connection that is in use or leaving is looked at. A peer that is told to go away and
 /// has no call open gets this long to agree.
 const REVIEW: Duration = Duration::from_millis(500);
 
@@ -49,7 +49,7 @@ pub struct Accepted {
     pub socket: Socket,
     pub peer: String,
     pub is_overflow: bool,
-    pub leaving: CancellationToken,
+    pub place: Arc<Place>,
 }
 
 /// A service that is always ready, and answers every call, in gRPC's terms if it fails.
@@ -67,23 +67,26 @@ trait Io: AsyncRead + AsyncWrite + Unpin {}
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Io for S {}
 
-type Wire = Coalesced<Box<dyn Io>>;
+type Wire = Coalesced<Arrivals<Box<dyn Io>>>;
 
 /// Serves until the peer hangs up or stalls, or until it is leaving and its calls have ended.
 pub async fn serve_connection(
-    Accepted { socket, peer, is_overflow, leaving }: Accepted,
+    Accepted { socket, peer, is_overflow, place }: Accepted,
     settings: Arc<Settings>,
     service: impl CallService,
 ) -> io::Result<()> {
-    let unsent = socket.unsent_probe();
-    let opening = time::timeout(settings.stall_timeout, open(socket, settings.tls.as_ref()));
+    let (unsent, leaving) = (socket.unsent_probe(), place.leaving.clone());
+    let traffic = Traffic::new(Link::new(unsent));
+    let windows = Windows::new(Arc::clone(&settings.allowance));
+    let tls = settings.tls.as_ref().map(|tls| tls.read().clone());
+    let opening = time::timeout(settings.stall_timeout, open(socket, tls, &traffic, &windows));
     let Some(opened) = leaving.run_until_cancelled(opening).await else { return Ok(()) };
     let (http, wire, certified) = opened??;
     let mut driver = Driver {
         http,
         wire,
         service,
-        windows: Windows::new(Arc::clone(&settings.allowance)),
+        windows,
         review: Box::pin(time::sleep(REVIEW)),
         stall_timer: StallTimer::new(settings.stall_timeout),
         timed_bytes: 0,
@@ -92,9 +95,10 @@ pub async fn serve_connection(
             peer,
             certified,
             is_overflow,
-            leaving: leaving.clone(),
+            place,
+            account: Arc::default(),
             stream_slots: Arc::new(Semaphore::new(MAX_STREAM_CALLS)),
-            traffic: Rc::default(),
+            traffic,
             settings,
         }),
     };
@@ -102,12 +106,15 @@ pub async fn serve_connection(
     poll_fn(|cx| {
         if !driver.told_to_go && leave.as_mut().poll(cx).is_ready() {
             driver.tell_to_go();
+            if driver.state.place.usage().is_cut_off {
+                return Poll::Ready(Err(io::Error::other("a newcomer took its place")));
+            }
         }
         driver.poll(cx)
     })
     .await?;
     let Driver { mut wire, state, told_to_go, .. } = { driver };
-    if told_to_go && state.traffic.written_bytes.get() > 0 {
+    if told_to_go && state.traffic.link.written_bytes.get() > 0 {
         // Running out of time here loses nothing more than closing at once would.
         let _ = time::timeout(state.settings.stall_timeout, linger(&mut wire, unsent)).await;
     }
@@ -117,7 +124,9 @@ pub async fn serve_connection(
 /// Makes the handshakes. Also says whether the peer showed a certificate.
 async fn open(
     socket: Socket,
-    tls: Option<&TlsAcceptor>,
+    tls: Option<TlsAcceptor>,
+    traffic: &Rc<Traffic>,
+    windows: &Windows,
 ) -> io::Result<(h2::server::Connection<Wire, Queued>, Wire, bool)> {
     let (mut io, local): (Box<dyn Io>, bool) = match socket {
         Socket::Tcp(socket) => (Box::new(TcpStream::from_std(socket)?), false),
@@ -129,11 +138,10 @@ async fn open(
         certified = secured.get_ref().1.peer_certificates().is_some();
         io = Box::new(secured);
     }
-    if local {
-        io = Box::new(Lenient::new(io));
-    }
-    let (for_h2, wire) = Coalesced::pair(io);
+    let (for_h2, wire) = Coalesced::pair(Arrivals::new(io, Rc::clone(traffic), local));
     let mut handshake = h2::server::Builder::new()
+        .initial_window_size(windows.stream_bytes)
+        .initial_connection_window_size(windows.connection_bytes)
         .max_frame_size(MAX_FRAME_BYTES)
         .max_concurrent_streams(MAX_CALLS)
         // A client whose deadlines pass resets many calls at once, and h2 ends the whole connection
@@ -157,7 +165,7 @@ async fn open(
 async fn linger(wire: &mut Wire, unsent: Unsent) {
     let mut ignored = vec![0; 16 << 10];
     loop {
-        let all_taken = unsent.is_empty();
+        let all_taken = unsent.bytes() == 0;
         match time::timeout(REVIEW, wire.read(&mut ignored)).await {
             Ok(Ok(1..)) => {}
             Err(_) if !all_taken => {}
@@ -195,8 +203,10 @@ impl<S: CallService> Driver<S> {
         // If the socket is full, this task is woken when it has room, and comes here again.
         let flushed = self.wire.poll_send(cx)?.is_ready();
         let traffic = &self.state.traffic;
-        let all_sent = flushed && traffic.queued_bytes.get() == 0;
-        if (self.windows.is_wide() || self.told_to_go) && self.review.as_mut().poll(cx).is_ready() {
+        let all_sent = flushed && traffic.link.queued_bytes.get() == 0;
+        if (self.windows.needs_review(traffic) || self.told_to_go)
+            && self.review.as_mut().poll(cx).is_ready()
+        {
             self.review.as_mut().reset(Instant::now() + REVIEW);
             self.windows.review(traffic);
             if self.told_to_go && all_sent && traffic.open_calls.get() == 0 {
@@ -208,12 +218,12 @@ impl<S: CallService> Driver<S> {
             self.stall_timer.stop();
             return Poll::Pending;
         }
-        let written_bytes = traffic.written_bytes.get();
+        let written_bytes = traffic.link.written_bytes.get();
         self.stall_timer
             .moved(written_bytes - std::mem::replace(&mut self.timed_bytes, written_bytes));
         // However many calls have bytes queued, no more is asked of the peer than for one.
-        let owed_bytes = traffic.queued_bytes.get().min(SEND_BUFFER_BYTES as u64);
-        ready!(self.stall_timer.poll_stalled(cx, owed_bytes));
+        let owed_bytes = traffic.link.queued_bytes.get().min(SEND_BUFFER_BYTES as u64);
+        ready!(self.stall_timer.poll_stalled(cx, owed_bytes, || traffic.link.outbound()));
         metrics::record_stall(Side::Reader);
         Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, "the peer stopped reading")))
     }

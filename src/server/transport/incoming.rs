@@ -9,8 +9,8 @@ use std::{
 use bytes::Bytes;
 use h2::RecvStream;
 
-use super::ConnectionState;
-use crate::error::{Error, Result, error};
+use super::{ConnectionState, Progress, windows::NARROW_BYTES};
+use crate::error::{Error, Result, ensure, error};
 
 /// Where a call's request bytes come from.
 pub trait Source {
@@ -20,6 +20,18 @@ pub trait Source {
     /// Keeps what arrives while the reader waits for something else. Ready once it cannot.
     fn poll_set_aside(&mut self, _: &mut Context<'_>) -> Poll<Error> {
         Poll::Pending
+    }
+
+    /// Says that this many bytes are about to be read, so that the window can be widened for them.
+    fn expect(&mut self, _bytes: usize) {}
+
+    /// Restates what the reader takes outside the budget, as for inflating. Fails if there is no room.
+    fn count_overhead(&mut self, _bytes: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn link(&self) -> Progress {
+        Progress::default()
     }
 }
 
@@ -39,6 +51,8 @@ pub struct Incoming {
     backlog: Vec<u8>,
     /// How much of those two is counted against the allowance.
     aside_bytes: usize,
+    /// Counted against the allowance too.
+    overhead_bytes: usize,
 }
 
 fn gone(_: h2::Error) -> Error {
@@ -47,7 +61,14 @@ fn gone(_: h2::Error) -> Error {
 
 impl Incoming {
     pub(super) fn new(stream: RecvStream, connection: Rc<ConnectionState>) -> Self {
-        Self { stream, connection, handed_bytes: 0, backlog: Vec::new(), aside_bytes: 0 }
+        Self {
+            stream,
+            connection,
+            handed_bytes: 0,
+            backlog: Vec::new(),
+            aside_bytes: 0,
+            overhead_bytes: 0,
+        }
     }
 
     pub fn connection(&self) -> &Rc<ConnectionState> {
@@ -101,12 +122,36 @@ impl Source for Incoming {
             )),
         }
     }
+
+    fn expect(&mut self, bytes: usize) {
+        let traffic = &self.connection.traffic;
+        if bytes > traffic.message_bytes.get().max(NARROW_BYTES / 2) {
+            traffic.message_bytes.set(bytes);
+            traffic.wake_connection();
+        }
+    }
+
+    fn count_overhead(&mut self, bytes: usize) -> Result<()> {
+        let allowance = &self.connection.settings.allowance;
+        allowance.give_back(mem::take(&mut self.overhead_bytes));
+        let has_room = bytes == 0 || allowance.take(bytes);
+        ensure!(has_room, Overloaded, "too many compressed messages are arriving at once; retry");
+        self.overhead_bytes = bytes;
+        Ok(())
+    }
+
+    fn link(&self) -> Progress {
+        self.connection.traffic.link.inbound()
+    }
 }
 
 impl Drop for Incoming {
     /// h2 would keep unread bytes in the connection's window until the reply had ended too.
     fn drop(&mut self) {
         self.count_aside(0);
+        if self.overhead_bytes > 0 {
+            self.connection.settings.allowance.give_back(self.overhead_bytes);
+        }
         if self.handed_bytes > 0 || !self.stream.is_end_stream() {
             let _ =
                 self.stream.flow_control().release_capacity(self.handed_bytes + self.backlog.len());

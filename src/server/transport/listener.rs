@@ -71,11 +71,11 @@ impl Socket {
 
 impl Unsent {
     #[allow(unsafe_code)]
-    pub fn is_empty(self) -> bool {
+    pub fn bytes(self) -> u64 {
         let mut bytes: libc::c_int = 0;
         // SAFETY: this request writes one int, or nothing if it fails. No safe wrapper has it.
         unsafe { libc::ioctl(self.0, libc::TIOCOUTQ, &raw mut bytes) };
-        bytes == 0
+        bytes as u64
     }
 }
 
@@ -89,6 +89,8 @@ impl Listener {
         match address {
             Address::Tcp(address) => {
                 let listener = TcpListener::bind(address).await?;
+                // The default queue of 128 overflows in a proxy's burst. The system caps this.
+                rustix::net::listen(&listener, i32::MAX)?;
                 // Connections inherit it, so that BBR never starts its timers.
                 choose_congestion_control(&listener, listener.local_addr()?.ip());
                 Ok(Self::Tcp(listener))

@@ -2,12 +2,16 @@
 
 mod allowance;
 mod answers;
+mod arrivals;
 mod authority;
+mod boundary;
 mod call;
 mod coalesce;
 mod connection;
 mod incoming;
+mod link;
 mod listener;
+mod place;
 mod stall;
 mod state;
 pub mod tls;
@@ -18,6 +22,8 @@ pub use answers::{Answers, Pieces};
 pub use call::{Reply, deadline_passed, trailers};
 pub use connection::{Accepted, serve_connection};
 pub use incoming::{Incoming, Source};
+pub use link::Progress;
 pub use listener::{Address, Listener};
+pub use place::{InUse, Place, Usage};
 pub use stall::StallTimer;
 pub use state::{ConnectionState, MAX_STREAM_CALLS, Settings};

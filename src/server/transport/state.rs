@@ -11,9 +11,9 @@ use std::{
 use bytes::{Buf, Bytes};
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
-use tokio_util::sync::CancellationToken;
 
-use super::Allowance;
+use super::{Allowance, Place, link::Link};
+use crate::{memory::Account, server::reload::Current};
 
 /// HTTP/2 streams on one connection. A client queues its calls past this.
 pub(super) const MAX_CALLS: u32 = 1024;
@@ -22,7 +22,7 @@ pub const MAX_STREAM_CALLS: usize = MAX_CALLS as usize / 2;
 
 /// What all connections share.
 pub struct Settings {
-    pub tls: Option<TlsAcceptor>,
+    pub tls: Option<Current<TlsAcceptor>>,
     pub stall_timeout: Duration,
     pub allowance: Arc<Allowance>,
 }
@@ -34,8 +34,9 @@ pub struct ConnectionState {
     pub certified: bool,
     /// Whether it came when the server could take no more connections, and so may only ask for health.
     pub is_overflow: bool,
-    /// Fires when the connection is told to go away.
-    pub leaving: CancellationToken,
+    pub place: Arc<Place>,
+    /// What its calls hold of the budget.
+    pub account: Arc<Account>,
     pub stream_slots: Arc<Semaphore>,
     pub(super) traffic: Rc<Traffic>,
 }
@@ -45,15 +46,19 @@ pub(super) struct Traffic {
     pub open_calls: Cell<usize>,
     /// Request bytes read since the windows were last reviewed.
     pub read_bytes: Cell<usize>,
+    /// The longest message that a call has set out to read since then.
+    pub message_bytes: Cell<usize>,
     /// Request bytes that waiting calls have set aside.
     pub aside_bytes: Cell<usize>,
-    /// Reply bytes that h2 holds, and those that it has written so far.
-    pub queued_bytes: Cell<u64>,
-    pub written_bytes: Cell<u64>,
+    pub link: Link,
     connection: RefCell<Option<Waker>>,
 }
 
 impl Traffic {
+    pub fn new(link: Link) -> Rc<Self> {
+        Rc::new(Self { link, ..Self::default() })
+    }
+
     pub fn register(&self, waker: &Waker) {
         self.connection.borrow_mut().get_or_insert_with(|| waker.clone());
     }
@@ -72,7 +77,7 @@ pub(super) struct Queued {
 
 impl Queued {
     pub fn new(bytes: Bytes, traffic: &Rc<Traffic>) -> Self {
-        traffic.queued_bytes.update(|queued| queued + bytes.len() as u64);
+        traffic.link.queued_bytes.update(|queued| queued + bytes.len() as u64);
         Self { bytes, traffic: Rc::clone(traffic) }
     }
 }
@@ -88,13 +93,13 @@ impl Buf for Queued {
 
     fn advance(&mut self, count: usize) {
         self.bytes.advance(count);
-        self.traffic.queued_bytes.update(|queued| queued - count as u64);
-        self.traffic.written_bytes.update(|written| written + count as u64);
+        self.traffic.link.queued_bytes.update(|queued| queued - count as u64);
+        self.traffic.link.written_bytes.update(|written| written + count as u64);
     }
 }
 
 impl Drop for Queued {
     fn drop(&mut self) {
-        self.traffic.queued_bytes.update(|queued| queued - self.bytes.len() as u64);
+        self.traffic.link.queued_bytes.update(|queued| queued - self.bytes.len() as u64);
     }
 }

@@ -1,8 +1,8 @@
 //! Builds the TLS acceptor from the operator's files.
 
-use std::{path::Path, sync::Arc};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use tokio_rustls::{
     TlsAcceptor,
     rustls::{
@@ -12,31 +12,26 @@ use tokio_rustls::{
     },
 };
 
-use crate::text;
+use crate::server::reload::TextFile;
 
-pub fn acceptor(
-    cert_file: &Path,
-    key_file: &Path,
-    client_ca: Option<&Path>,
-) -> Result<TlsAcceptor> {
-    let named = |flag: &str, path: &Path| format!("{flag} {}", path.display());
-    let (cert, key) = (named("--tls-cert", cert_file), named("--tls-key", key_file));
-    let chain = certificates(cert_file).context(cert.clone())?;
-    let private_key = private_key(key_file).context(key.clone())?;
+/// Takes the certificate, the key, and perhaps the clients' authorities.
+pub fn acceptor(files: &[TextFile]) -> Result<TlsAcceptor> {
+    let (chain, private_key) = (files[0].parse(certificates)?, files[1].parse(private_key)?);
+    let (cert, key) = (&files[0].name, &files[1].name);
     let provider = provider();
     let builder = ServerConfig::builder_with_provider(Arc::clone(&provider))
         .with_safe_default_protocol_versions()?;
-    let builder = match client_ca {
+    let builder = match files.get(2) {
         None => builder.with_no_client_auth(),
-        Some(path) => {
-            let verifier = || -> Result<_> {
+        Some(client_ca) => {
+            let verifier = |pem: &str| {
                 let mut roots = RootCertStore::empty();
-                certificates(path)?.into_iter().try_for_each(|root| roots.add(root))?;
+                certificates(pem)?.into_iter().try_for_each(|root| roots.add(root))?;
                 // A peer with no certificate may connect, so that it can ask for health.
                 let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider);
                 Ok(verifier.allow_unauthenticated().build()?)
             };
-            builder.with_client_cert_verifier(verifier().context(named("--tls-client-ca", path))?)
+            builder.with_client_cert_verifier(client_ca.parse(verifier)?)
         }
     };
     let mut config = builder.with_single_cert(chain, private_key).map_err(|cause| match cause {
@@ -56,16 +51,16 @@ fn provider() -> Arc<crypto::CryptoProvider> {
     Arc::new(crypto::ring::default_provider())
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let chain: Vec<_> = CertificateDer::pem_slice_iter(text::read(path)?.as_bytes())
+fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
+    let chain: Vec<_> = CertificateDer::pem_slice_iter(pem.as_bytes())
         .collect::<Result<_, _>>()
         .map_err(|_| anyhow!("it is not valid PEM"))?;
     ensure!(!chain.is_empty(), "it holds no PEM certificate");
     Ok(chain)
 }
 
-fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
+fn private_key(pem: &str) -> Result<PrivateKeyDer<'static>> {
     // The parser's own errors can quote the file.
-    PrivateKeyDer::from_pem_slice(text::read(path)?.as_bytes())
+    PrivateKeyDer::from_pem_slice(pem.as_bytes())
         .map_err(|_| anyhow!("it holds no unencrypted PEM private key"))
 }

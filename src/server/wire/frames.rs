@@ -1,22 +1,19 @@
 //! Reads gRPC messages from a request body, stopping at each length prefix so that the caller can
 //! reserve memory before any is allocated.
 
-use std::{
-    future::poll_fn,
-    mem,
-    sync::Arc,
-    task::{Poll, ready},
-    time::Duration,
-};
+use std::{future::poll_fn, mem, sync::Arc, time::Duration};
 
 use bytes::{Buf, Bytes};
 
+use super::{
+    body::{Body, Inflating, cut_short},
+    inflate::{Encoding, INFLATER_BYTES},
+};
 use crate::{
     backend::cpu::copy_past_cache,
-    error::{Error, Result, ensure, error},
+    error::{Result, ensure, error},
     memory::Pool,
-    metrics::{self, Side},
-    server::transport::{Source, StallTimer},
+    server::transport::Source,
 };
 
 pub const PREFIX_BYTES: usize = 5;
@@ -28,14 +25,23 @@ const MIN_SHARED_BYTES: usize = 384 << 10;
 const MIN_UNCACHED_BYTES: usize = 8 << 20;
 
 pub struct Messages<S> {
-    source: S,
+    body: Body<S>,
     current: Bytes,
     /// What is left of a frame that [`Messages::peek`] borrowed from.
     spare: Bytes,
     max_message_bytes: usize,
-    stall_timer: StallTimer,
-    /// What the caller owes in messages to come.
-    owed_bytes: u64,
+    /// The call's, which each message may use or not.
+    pub encoding: Option<Encoding>,
+    /// While this is set, reads give one message's inflated bytes, and end where it does.
+    inflating: Option<Box<Inflating>>,
+}
+
+/// What comes before a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Prefix {
+    /// On the wire.
+    pub length: usize,
+    pub encoding: Option<Encoding>,
 }
 
 /// A message behind its prefix.
@@ -43,25 +49,20 @@ pub fn framed(message: &[u8]) -> Bytes {
     [&[0], &(message.len() as u32).to_be_bytes()[..], message].concat().into()
 }
 
-fn cut_short() -> Error {
-    error!(BadRequest, "the request ended in the middle of a message")
-}
-
 impl<S: Source> Messages<S> {
     pub fn new(source: S, max_message_bytes: usize, stall_timeout: Duration) -> Self {
-        let (current, spare, stall_timer) =
-            (Bytes::new(), Bytes::new(), StallTimer::new(stall_timeout));
-        Self { source, current, spare, max_message_bytes, stall_timer, owed_bytes: 0 }
+        let (body, current, spare) = (Body::new(source, stall_timeout), Bytes::new(), Bytes::new());
+        Self { body, current, spare, max_message_bytes, encoding: None, inflating: None }
     }
 
     /// Reads nothing until `event`, which holds the caller back. Fails if the caller goes, or if
     /// there is no room for what it has already sent.
     pub async fn pause_for<T>(&mut self, event: impl Future<Output = T>) -> Result<T> {
-        self.stall_timer.stop();
+        self.body.stall_timer.stop();
         tokio::select! {
             biased;
             value = event => Ok(value),
-            error = poll_fn(|cx| self.source.poll_set_aside(cx)) => Err(error),
+            error = poll_fn(|cx| self.body.source.poll_set_aside(cx)) => Err(error),
         }
     }
 
@@ -71,39 +72,91 @@ impl<S: Source> Messages<S> {
 
     /// Waits until the next message starts or the body ends. It can be dropped with nothing lost.
     pub async fn arrival(&mut self) -> Result<()> {
-        self.owed_bytes = 0;
-        self.stall_timer.stop();
+        self.body.owed_bytes = 0;
+        self.body.stall_timer.stop();
         self.refill(0).await.map(drop)
     }
 
-    /// The next message's length, or `None` after the caller's half-close. A caller that owes no
+    /// The next message's prefix, or `None` after the caller's half-close. A caller that owes no
     /// bytes may take as long as it likes to start one.
-    pub async fn next_length(&mut self, owed_bytes: u64) -> Result<Option<usize>> {
-        self.owed_bytes = owed_bytes;
+    pub async fn next_prefix(&mut self, owed_bytes: u64) -> Result<Option<Prefix>> {
+        self.body.owed_bytes = owed_bytes;
         if owed_bytes == 0 {
-            self.stall_timer.stop();
+            self.body.stall_timer.stop();
         }
         if !self.refill(0).await? {
             return Ok(None);
         }
         self.peek(PREFIX_BYTES).await?;
         let (flags, length) = (self.current.get_u8(), self.current.get_u32() as usize);
-        ensure!(
-            flags == 0,
-            BadRequest,
-            "the message is marked compressed, but the call names no encoding"
-        );
+        let encoding = match (flags, self.encoding) {
+            (0, _) => None,
+            (1, Some(encoding)) => Some(encoding),
+            (1, None) => {
+                return Err(error!(
+                    BadRequest,
+                    "the message is marked compressed, but the call names no encoding"
+                ));
+            }
+            _ => return Err(error!(BadRequest, "a message's first byte must be 0 or 1")),
+        };
         let limit = self.max_message_bytes;
         ensure!(
             length <= limit,
             TooLarge,
             "a message of {length} bytes is over --max-message-size ({limit}); send large inputs in chunks on Stream"
         );
-        Ok(Some(length))
+        Ok(Some(Prefix { length, encoding }))
     }
 
-    /// The next few bytes, without consuming them.
-    pub async fn peek(&mut self, count: usize) -> Result<&[u8]> {
+    /// Starts to inflate the message whose prefix has just been read, if it is compressed and that
+    /// has not been done. [`Messages::end_inflating`] must follow before the next message.
+    pub fn start_inflating(&mut self, Prefix { length, encoding }: Prefix) -> Result<()> {
+        let Some(encoding) = encoding.filter(|_| self.inflating.is_none()) else { return Ok(()) };
+        self.body.source.count_overhead(INFLATER_BYTES)?;
+        self.body.source.expect(length);
+        // A prefix that was joined from two frames has left the rest as the spare.
+        let input =
+            mem::take(if self.current.is_empty() { &mut self.spare } else { &mut self.current });
+        self.inflating =
+            Some(Box::new(Inflating::new(encoding, length, input, self.max_message_bytes)));
+        Ok(())
+    }
+
+    /// Inflates one more piece ahead of the reader. False at the end of the message.
+    pub async fn inflate_more(&mut self) -> Result<bool> {
+        let Some(inflating) = &mut self.inflating else { return Ok(false) };
+        // Boxed, so that it does not swell the state of every call.
+        let has_more = Box::pin(inflating.advance(&mut self.body)).await?;
+        inflating.gather().map(|()| has_more)
+    }
+
+    pub fn inflated_bytes(&self) -> usize {
+        self.inflating.as_ref().map_or(0, |inflating| inflating.inflated_bytes)
+    }
+
+    /// Goes back to the bytes on the wire. Returns how many of them are still the compressed message's.
+    pub fn end_inflating(&mut self) -> Result<Option<usize>> {
+        let Some(inflating) = self.inflating.take() else { return Ok(None) };
+        (self.current, self.spare) = (inflating.input, Bytes::new());
+        self.body.source.count_overhead(0).map(|()| Some(inflating.left_bytes))
+    }
+
+    /// Passes over a message that has been refused.
+    pub async fn skip_message(&mut self, prefix: Prefix) -> Result<()> {
+        let left_bytes = self.end_inflating()?.unwrap_or(prefix.length);
+        self.skip(left_bytes).await
+    }
+
+    /// The next few bytes, without consuming them. There are fewer only at a compressed message's end.
+    pub async fn peek(&mut self, mut count: usize) -> Result<&[u8]> {
+        while let Some(inflating) = &self.inflating {
+            let at_hand = self.current.len() + self.spare.len() + inflating.unread_bytes();
+            if at_hand >= count || !self.inflate_more().await? {
+                count = count.min(at_hand);
+                break;
+            }
+        }
         if self.current.len() < count {
             if self.current.is_empty() {
                 self.refill(count).await?;
@@ -126,6 +179,7 @@ impl<S: Source> Messages<S> {
     /// The next bytes in one piece.
     pub async fn read(&mut self, length: usize, pool: &Arc<Pool>) -> Result<Bytes> {
         if length > 0 && self.current.is_empty() {
+            self.body.source.expect(length);
             self.refill(length).await?;
         }
         if length <= self.current.len() {
@@ -156,6 +210,9 @@ impl<S: Source> Messages<S> {
     }
 
     async fn consume(&mut self, mut length: usize, mut each: impl FnMut(&[u8])) -> Result<()> {
+        if length > self.current.len() {
+            self.body.source.expect(length);
+        }
         while length > 0 {
             if !self.refill(length).await? {
                 return Err(cut_short());
@@ -174,19 +231,15 @@ impl<S: Source> Messages<S> {
             // This also lets go of the old frame, so that the transport can reuse its memory.
             self.current = mem::take(&mut self.spare);
         }
-        let owed_bytes = self.owed_bytes.max(wanted as u64);
         while self.current.is_empty() {
-            let next = poll_fn(|cx| match self.source.poll_read(cx) {
-                Poll::Pending if owed_bytes > 0 => {
-                    let timeout = ready!(self.stall_timer.poll_stalled(cx, owed_bytes));
-                    metrics::record_stall(Side::Sender);
-                    let why = "the caller stopped sending for --stall-timeout";
-                    Poll::Ready(Some(Err(error!(Stalled, "{why} ({timeout:?})"))))
-                }
-                polled => polled,
-            });
-            let Some(bytes) = next.await.transpose()? else { return Ok(false) };
-            self.stall_timer.moved(bytes.len() as u64);
+            let next = match &mut self.inflating {
+                None => self.body.next(wanted).await?,
+                Some(inflating) => match inflating.next_unread() {
+                    None => Box::pin(inflating.advance(&mut self.body)).await?.then(Bytes::new),
+                    unread => unread,
+                },
+            };
+            let Some(bytes) = next else { return Ok(false) };
             self.current = bytes;
         }
         Ok(true)
@@ -196,6 +249,7 @@ impl<S: Source> Messages<S> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::server::wire::inflate::{PIECE_BYTES, compressed};
 
     fn in_frames_of(size: usize, wire: &[u8]) -> Messages<impl Source> {
         Messages::new(wire.chunks(size).map(Bytes::copy_from_slice), 100, Duration::ZERO)
@@ -211,14 +265,74 @@ mod tests {
         for size in 1..=wire.len() {
             let mut messages = in_frames_of(size, &wire);
             for expected in sent {
-                assert_eq!(messages.next_length(0).await, Ok(Some(expected.len())));
+                let prefix = Prefix { length: expected.len(), encoding: None };
+                assert_eq!(messages.next_prefix(0).await, Ok(Some(prefix)));
                 for ahead in [3, 9].map(|count| expected.len().min(count)) {
                     assert_eq!(messages.peek(ahead).await, Ok(&expected[..ahead]));
                 }
                 assert_eq!(*messages.read(expected.len(), &Pool::new(0)).await.unwrap(), *expected);
             }
-            assert_eq!(messages.next_length(0).await, Ok(None));
+            assert_eq!(messages.next_prefix(0).await, Ok(None));
         }
+    }
+
+    /// The messages of a body, inflated.
+    async fn inflate_all(
+        encoding: Encoding,
+        wire: &[u8],
+        frame_bytes: usize,
+    ) -> Result<Vec<Bytes>> {
+        let frames = wire.chunks(frame_bytes).map(Bytes::copy_from_slice);
+        let (mut messages, mut all) = (Messages::new(frames, 200_000, Duration::ZERO), Vec::new());
+        messages.encoding = Some(encoding);
+        while let Some(prefix) = messages.next_prefix(0).await? {
+            messages.start_inflating(prefix)?;
+            let start = messages.peek(prefix.length.min(9)).await?.to_vec();
+            while messages.inflate_more().await? {}
+            let length = prefix.encoding.map_or(prefix.length, |_| messages.inflated_bytes());
+            all.push(messages.read(length, &Pool::new(0)).await?);
+            assert!(all[all.len() - 1].starts_with(&start) && start.len() == length.min(9));
+            assert_eq!(messages.end_inflating()?, prefix.encoding.map(|_| 0));
+        }
+        Ok(all)
+    }
+
+    #[tokio::test]
+    async fn compressed_messages_are_the_same_however_the_frames_fall() {
+        let mut rng = fastrand::Rng::with_seed(2);
+        let sent = [0, 3, PIECE_BYTES, 40, 200_000, PIECE_BYTES + 1, 7]
+            .map(|length| Bytes::from_iter((0..length).map(|_| rng.u8(..4))));
+        for encoding in [Encoding::Gzip, Encoding::Deflate] {
+            let on_wire = |message: &Bytes| match message.len() {
+                40 => framed(message).to_vec(),
+                _ => compressed(encoding, message),
+            };
+            let wire = sent.iter().flat_map(on_wire).collect::<Vec<u8>>();
+            for size in [1, 2, 7, 4096, wire.len()] {
+                assert!(inflate_all(encoding, &wire, size).await.unwrap() == sent);
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_compressed_message_that_is_damaged_or_too_long_is_refused() {
+        let sound = compressed(Encoding::Gzip, &[7; 1000]);
+        let with_body = |body: &[u8]| [&[1], &framed(body)[1..]].concat();
+        let mut flipped = sound.clone();
+        flipped[sound.len() - 6] ^= 1;
+        for (wire, words) in [
+            (flipped, "cannot be inflated"),
+            (with_body(&sound[5..sound.len() - 1]), "cut short"),
+            (with_body(&[&sound[5..], b"trailing"].concat()), "cannot be inflated"),
+            (sound[..sound.len() - 1].to_vec(), "in the middle of a message"),
+            (compressed(Encoding::Deflate, b"the other one"), "cannot be inflated"),
+            (compressed(Encoding::Gzip, &[0; 200_001]), "--max-message-size"),
+        ] {
+            let refusal = inflate_all(Encoding::Gzip, &wire, 50).await.unwrap_err();
+            assert!(refusal.message().contains(words), "{refusal}");
+        }
+        let twice = inflate_all(Encoding::Gzip, &with_body(&sound[5..].repeat(2)), 50).await;
+        assert_eq!(twice.unwrap(), [&[7; 2000][..]]);
     }
 
     #[tokio::test]
@@ -232,6 +346,6 @@ mod tests {
 
     #[tokio::test]
     async fn a_body_that_ends_within_a_prefix_is_refused() {
-        assert_eq!(in_frames_of(2, &[0, 0, 0]).next_length(0).await, Err(cut_short()));
+        assert_eq!(in_frames_of(2, &[0, 0, 0]).next_prefix(0).await, Err(cut_short()));
     }
 }

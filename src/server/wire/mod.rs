@@ -1,9 +1,11 @@
 //! Between bytes on a gRPC call and the engine's types.
 
+mod body;
 pub mod decode;
 pub mod encode;
 pub mod fields;
 pub mod frames;
+pub mod inflate;
 pub mod prescan;
 pub mod status;
 
