@@ -11,77 +11,28 @@ import json
 import socket
 import statistics
 import subprocess
-import tempfile
 import time
-import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import suppress
 
 import grpc
 import numpy as np
 import tensorsplice as ts
+from harness.launch import require, serve
 
 MIB = 1 << 20
 SERVICE = "/tensorsplice.v1.TensorService"
 MAX_TURNS = 10_000_000
 # Longer than any idle buffer is kept, so that what remains would show a leak.
 REST_SECONDS = 15
+COMPRESSIONS = [grpc.Compression.NoCompression, grpc.Compression.Gzip, grpc.Compression.Deflate]
 Rng = np.random.Generator
-
-
-@dataclass
-class Server:
-    pid: int
-    address: str
-    metrics: str
-
-    def mib(self, field: str) -> float:
-        lines = Path(f"/proc/{self.pid}/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
-
-    def cpu_seconds(self) -> float:
-        tasks = Path(f"/proc/{self.pid}/task").glob("*/schedstat")
-        return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
-
-    def await_no_reservation(self) -> None:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        for _ in range(300):
-            page = direct.open(f"http://{self.metrics}/metrics").read()
-            require(b'code="INTERNAL"' not in page, "the server answered INTERNAL")
-            if b"\ntensorsplice_memory_reserved_bytes 0\n" in page:
-                return
-            time.sleep(0.1)
-        require(False, "memory stayed reserved")
-
-
-def require(holds: bool, otherwise: str) -> None:
-    if not holds:
-        raise SystemExit(otherwise)
-
-
-@contextmanager
-def serve(binary: str, budget: str) -> Iterator[Server]:
-    ports = ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
-    command = [binary, "serve", *ports, "--memory-budget", budget, "--log-format", "json"]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
-        try:
-            while '"ready"' not in (text := Path(log.name).read_text()):
-                require(process.poll() is None, text)
-                time.sleep(0.05)
-            said = {
-                each["message"]: each.get("address") for each in map(json.loads, text.splitlines())
-            }
-            yield Server(process.pid, said["listening"], said["serving metrics"])
-        finally:
-            process.kill()
 
 
 def overload(binary: str) -> None:
     for mode in ([], ["--stream"]):
-        with serve(binary, "256MiB") as server:
+        with serve(binary, "--memory-budget", "256MiB") as server:
             load = [binary, "load", "--server", server.address, "--scenario", "large", "--json"]
             load += ["--connections", "48", "--concurrency", "48", "--duration", "5s", *mode]
             report = json.loads(subprocess.run(load, capture_output=True, check=False).stdout)
@@ -95,7 +46,10 @@ def overload(binary: str) -> None:
 def scaling(binary: str) -> None:
     for rows in (4096, 40_960):
         pieces = [np.full((rows, 256), at, np.float32) for at in range(4)]
-        with serve(binary, "2GiB") as server, ts.Client(server.address) as client:
+        with (
+            serve(binary, "--memory-budget", "2GiB") as server,
+            ts.Client(server.address) as client,
+        ):
             idle, times = server.mib("VmHWM"), []
             for _ in range(7):
                 before = server.cpu_seconds()
@@ -106,10 +60,15 @@ def scaling(binary: str) -> None:
             print(f"{rows // 256} MiB: {milliseconds:.0f} ms of CPU, peak {peak:.0f} MiB over idle")
 
 
+def compressing(address: str, compression: grpc.Compression, retry_for: float = 20) -> ts.Client:
+    options = {"grpc.default_compression_algorithm": int(compression)}
+    return ts.Client(address, retry_for=retry_for, channel_options=options)
+
+
 def good_call(client: ts.Client, rng: Rng) -> None:
-    """From a few bytes to about 20 MB, most of them small."""
+    """From a few bytes to about 20 MB, most of them small. gRPC compresses only what shrinks."""
     rows, width = int(2 ** rng.uniform(0, 14)), int(2 ** rng.uniform(0, 10))
-    table = np.frombuffer(rng.bytes(rows * width), np.uint8).reshape(rows, width)
+    table = np.frombuffer(rng.bytes(rows * width), np.uint8).reshape(rows, width) & 0x0F
     ids = rng.integers(rows, size=rows)
     if rng.random() < 0.5:
         found, expected = (
@@ -125,9 +84,12 @@ def good_call(client: ts.Client, rng: Rng) -> None:
 def bad_call(channel: grpc.Channel, rng: Rng) -> None:
     """Random bytes, then an input of 3 bytes that says it has 200."""
     short = bytes.fromhex("0a0b10031a02c8013203010203" + "12020a00")
-    for message in (b"\x0a\xff" + rng.bytes(int(rng.integers(100))), short):
+    # So that it is worth compressing.
+    zeros = bytes(int(2 ** rng.uniform(0, 20)))
+    for message in (b"\x0a\xff" + rng.bytes(int(rng.integers(100))) + zeros, short):
         try:
-            channel.unary_unary(f"{SERVICE}/Run")(message, timeout=60)
+            compression = COMPRESSIONS[rng.integers(len(COMPRESSIONS))]
+            channel.unary_unary(f"{SERVICE}/Run")(message, timeout=60, compression=compression)
             require(False, "a bad request was served")
         except grpc.RpcError as error:
             expected = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.UNAVAILABLE)
@@ -137,7 +99,8 @@ def bad_call(channel: grpc.Channel, rng: Rng) -> None:
 
 def dropped_connection(address: str, rng: Rng) -> None:
     """Hangs up at a random moment of a large call, and once in the middle of the preface."""
-    with ts.Client(address, retry_for=0) as client, suppress(ts.Error):
+    compression = COMPRESSIONS[rng.integers(len(COMPRESSIONS))]
+    with compressing(address, compression, retry_for=0) as client, suppress(ts.Error):
         client.concat([np.zeros(8 * MIB, np.uint8)] * 2, timeout=rng.uniform(0.001, 0.05))
     host, port = address.rsplit(":", 1)
     with socket.create_connection((host, int(port))) as raw:
@@ -157,13 +120,16 @@ def soak(binary: str, seconds: float) -> None:
         return count
 
     with (
-        serve(binary, "256MiB") as server,
+        serve(binary, "--memory-budget", "256MiB") as server,
         ts.Client(server.address) as client,
+        compressing(server.address, grpc.Compression.Gzip) as gzip,
+        compressing(server.address, grpc.Compression.Deflate) as deflate,
         grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,
         ThreadPoolExecutor(4) as pool,
     ):
-        turns: list[Callable[[Rng], None]] = [lambda rng: good_call(client, rng)] * 2
-        turns += [
+        turns: list[Callable[[Rng], None]] = [
+            lambda rng: good_call(client, rng),
+            lambda rng: good_call(gzip if rng.random() < 0.5 else deflate, rng),
             lambda rng: bad_call(channel, rng),
             lambda rng: dropped_connection(server.address, rng),
         ]
@@ -172,13 +138,12 @@ def soak(binary: str, seconds: float) -> None:
         while time.monotonic() < end:
             resident.append(server.mib("VmRSS"))
             time.sleep(seconds / 600)
-        first, second, bad, dropped = (each.result() for each in running)
+        plain, compressed, bad, dropped = (each.result() for each in running)
         server.await_no_reservation()
         time.sleep(REST_SECONDS)
         rested = server.mib("VmRSS")
-    print(
-        f"{first + second} exact results, {2 * bad} bad requests, {2 * dropped} dropped connections"
-    )
+    print(f"{plain + compressed} exact results, {compressed} of them with compression on")
+    print(f"{2 * bad} bad requests, {2 * dropped} dropped connections")
     fifths = [f"{np.median(part):.0f}" for part in np.array_split(resident, 5)]
     print(f"resident MiB, median of each fifth: {', '.join(fifths)}; most {max(resident):.0f}")
     print(f"resident MiB after {REST_SECONDS} s of rest: {rested:.0f}")

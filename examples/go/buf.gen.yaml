@@ -1,11 +1,6 @@
 # Generates gen/ from the schema, with the plugins that go.mod pins.
 version: v2
 clean: true
-managed:
-  enabled: true
-  override:
-    - file_option: go_package_prefix
-      value: tensorsplice.example/client/gen
 inputs:
   - directory: ../../proto
     paths:

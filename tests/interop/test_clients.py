@@ -7,12 +7,14 @@ import json
 import math
 import re
 import shutil
+import socket
 import subprocess
 
 import grpc
+import hpack
 import numpy as np
 import pytest
-from servers import ROOT
+from servers import PATIENCE_SECONDS, ROOT
 
 MIB = 1 << 20
 README_ADDRESS = "127.0.0.1:50051"
@@ -38,6 +40,50 @@ def assert_holds(tensor, expected, data=None):
     # Compared as integers, because a NaN does not equal itself.
     bits = np.frombuffer(tensor.data if data is None else data, f"<u{expected.itemsize}")
     assert np.array_equal(bits, expected.ravel().view(bits.dtype))
+
+
+@pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
+def test_compressed_requests_are_served_by_every_kind_of_method(client, rng, compression):
+    for rows in (1, 100, 50_000):
+        arrays = [rng.integers(4, size=(rows, width), dtype=np.int32) for width in (3, 9)]
+        joined, run = np.hstack(arrays), request({"concat": {"axis": 1}}, *arrays)
+        assert_holds(client.method("Run")(run, compression=compression).outputs[0], joined)
+        inputs = [header(array) | {"chunked": True} for array in arrays]
+        messages = [{"run": run | {"inputs": inputs}}, {"id": 1, "run": run}]
+        messages += [{"chunk": {"tensor": at, "data": arrays[at].tobytes()}} for at in (0, 1)]
+        data = {0: b"", 1: b""}
+        for reply in client.method("Stream")(iter(messages), compression=compression):
+            data[reply.id] += b"".join(each.data for each in [reply.chunk, *reply.result.outputs])
+        assert data == dict.fromkeys([0, 1], joined.tobytes())
+    check = client.method("Check", "grpc.health.v1.Health")
+    with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+        check({"service": "a" * 1000}, compression=compression)
+
+
+@pytest.mark.parametrize("authority", ["/tmp/a b/grpc.sock", "tmp%2Fgrpc.sock", "@abstract"])
+@pytest.mark.parametrize("huffman", [False, True], ids=["plain", "huffman"])
+def test_a_unix_socket_takes_its_path_as_the_authority(unix_address, authority, huffman):
+    """As grpc-java sends it, and others. The second call refers to the first's table entry."""
+    encoder, path = hpack.Encoder(), "/grpc.health.v1.Health/Check"
+    headers = {":method": "POST", ":scheme": "http", ":authority": authority, ":path": path}
+    headers["content-type"] = "application/grpc"
+
+    def frame(kind, flags, stream, payload):
+        return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
+
+    with socket.socket(socket.AF_UNIX) as raw, raw.makefile("rb") as replies:
+        raw.settimeout(PATIENCE_SECONDS)
+        raw.connect(unix_address.removeprefix("unix:"))
+        raw.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0, b""))
+        for stream in (1, 3):
+            block = encoder.encode(headers, huffman=huffman)
+            raw.sendall(frame(1, 4, stream, block) + frame(0, 1, stream, bytes(5)))
+            kind = None
+            # Until data, a reset or the connection's end.
+            while kind not in (0, 3, 7):
+                head = replies.read(9)
+                kind, payload = head[3], replies.read(int.from_bytes(head[:3]))
+            assert (kind, payload) == (0, b"\0\0\0\0\x02\x08\x01")
 
 
 def test_default_limits_carry_200_mb_each_way_in_chunks(client, rng):

@@ -85,6 +85,31 @@ def test_lods_travel_as_tensors_both_ways(client):
     assert client.infer("concat_grad", given).as_numpy("y1__offsets").tolist() == [0, 3]
 
 
+def test_other_tools_parameters_are_ignored_and_requests_may_be_compressed(client):
+    (arrays, expected), theirs = ranking(), {"content_type": "np", "headers": "{}"}
+    result = client.infer("ranking", inputs(**arrays), parameters=theirs)
+    assert np.array_equal(result.as_numpy("features"), expected)
+    given, ours = inputs(x0=np.zeros((900, 2), np.int64)), {"axis": 2}
+    for algorithm in ("gzip", "deflate"):
+        result = client.infer(
+            "stack", given, parameters=theirs | ours, compression_algorithm=algorithm
+        )
+        assert np.array_equal(result.as_numpy("y0"), np.zeros((900, 2, 1)))
+
+
+def test_merlins_ragged_tensors_are_taken_and_given(client):
+    ids, offsets = np.int64([4, 5, 6]), np.int32([0, 1, 3])
+    given = inputs(item_ids__values=ids, item_ids__offsets=offsets)
+    plain = inputs(item_ids=ids, item_ids__offsets=offsets)
+    found, expected = (client.infer("histories", each).get_response() for each in (given, plain))
+    assert found.raw_output_contents == expected.raw_output_contents
+    wanted = [triton.InferRequestedOutput(name) for name in ("y0__values", "y0__offsets")]
+    result = client.infer("concat", inputs(x0__values=ids, x0__offsets=offsets), outputs=wanted)
+    assert [result.as_numpy(each.name()).tolist() for each in wanted] == [[4, 5, 6], [0, 1, 3]]
+    with pytest.raises(InferenceServerException, match="twice"):
+        client.infer("histories", [*given, plain[0]])
+
+
 def test_the_ranking_recipe_is_a_model(client):
     arrays, expected = ranking()
     assert np.array_equal(client.infer("ranking", inputs(**arrays)).as_numpy("features"), expected)
@@ -178,6 +203,9 @@ def test_typed_contents_are_taken_if_they_suit(server, datatype, field, values, 
         ("absent", ["x0"], {}, "NOT_FOUND.*no model"),
         ("concat", ["x0", "x2"], {}, "named x0, x1"),
         ("concat", ["x0"], {"axes": 1}, 'no parameter "axes"'),
+        ("concat", ["x0"], {"dim": 1}, "did you mean axis"),
+        ("concat", ["x0"], {"missing": "zero"}, 'concat has no parameter "missing"'),
+        ("ranking", ["user"], {"devcie": "cpu"}, "did you mean device"),
         ("concat", ["x0", "x1__offsets"], {}, "not an input"),
         ("a" * 300, ["x0"], {}, "256 bytes at most"),
         ("ranking", ["user"], {}, "is missing"),
