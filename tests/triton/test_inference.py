@@ -86,7 +86,7 @@ def test_lods_travel_as_tensors_both_ways(client):
 
 
 def test_other_tools_parameters_are_ignored_and_requests_may_be_compressed(client):
-    (arrays, expected), theirs = ranking(), {"content_type": "np", "headers": "{}"}
+    (arrays, expected), theirs = ranking(), {"content_type": "np", "traceparent": "00"}
     result = client.infer("ranking", inputs(**arrays), parameters=theirs)
     assert np.array_equal(result.as_numpy("features"), expected)
     given, ours = inputs(x0=np.zeros((900, 2), np.int64)), {"axis": 2}
