@@ -1,9 +1,9 @@
 //! The memory budget: bytes are reserved before they are allocated, and given back on drop.
 //!
-//! Nobody knows beforehand which caller will be slow, so none may take the last of it:
+//! Nobody knows beforehand which caller will be slow, so each leaves room for the others:
 //!
 //! - A request leaves half as much free as it takes, or half of what it would leave of an idle budget.
-//! - A connection leaves a quarter as much free as its other requests hold.
+//! - A connection leaves eight times as much free as its other requests hold, up to a fifth of the budget.
 //! - A stream, which loses nothing by waiting, reads ahead only into the first half of the budget.
 
 use std::{future::poll_fn, mem, sync::Arc, task::Poll};
@@ -17,8 +17,6 @@ use super::{
 };
 use crate::error::{Error, Result, ensure, error};
 
-/// A connection may hold this many times what it leaves free.
-const CONNECTION_SHARE: u64 = 4;
 /// A stream may always read ahead into this fraction of the budget, so that small requests still batch.
 const MIN_READ_AHEAD_SHARE: u64 = 1024;
 
@@ -61,9 +59,9 @@ impl Budget {
         stream.wait_until(|held_bytes| self.may_read_ahead(held_bytes)).await;
     }
 
-    /// Whether a connection that holds this much would be within its share if `more` were taken.
-    fn is_within_share(&self, held_bytes: u64, more: u64) -> bool {
-        held_bytes / CONNECTION_SHARE <= self.ledger.lock().free().saturating_sub(more)
+    /// What must stay free after a request of `bytes`, on a connection whose other requests hold `others`.
+    fn left_by_connection(&self, others: u64, bytes: u64) -> u64 {
+        (8 * others).min((self.limit - bytes) / 5)
     }
 
     /// Refuses an amount that no amount of waiting would free.
@@ -107,7 +105,8 @@ impl Reservation {
         let (growth, account) = (self.growth_to(bytes), self.account.as_deref());
         let others = account.map_or(0, |it| it.connection().held_bytes() - self.holding.bytes);
         let mut ledger = self.budget.ledger.lock();
-        let has_grown = growth.bytes + others / CONNECTION_SHARE <= ledger.free()
+        let has_grown = growth.bytes + self.budget.left_by_connection(others, bytes)
+            <= ledger.free()
             && ledger.try_grow(&mut self.holding, growth, never_waits);
         drop(ledger);
         account.filter(|_| has_grown).inspect(|account| account.add(growth.bytes));
@@ -131,15 +130,19 @@ impl Reservation {
         let (growth, account) = (self.growth_to(bytes), self.account.clone().unwrap_or_default());
         let (budget, connection) = (Arc::clone(&self.budget), account.connection());
         let waiter = Waiter::new(self);
+        let is_within_share = |others: u64, more: u64| {
+            budget.left_by_connection(others, bytes)
+                <= budget.ledger.lock().free().saturating_sub(more)
+        };
         // A connection that is over its share waits outside the queue, where it holds nobody up.
         let mut more = 0;
         loop {
-            connection.wait_until(|held_bytes| budget.is_within_share(held_bytes, more)).await;
+            connection.wait_until(|others| is_within_share(others, more)).await;
             if !waiter.0.wait_in_queue(growth).await {
                 return Err(waiter.0.overloaded(bytes));
             }
             // Many of its requests may have joined the queue while it held little.
-            if budget.is_within_share(connection.held_bytes(), 0) {
+            if is_within_share(connection.held_bytes(), 0) {
                 return Ok(());
             }
             more = growth.bytes;
@@ -306,6 +309,10 @@ mod tests {
     fn neither_a_connection_nor_large_requests_take_the_last_of_the_budget() {
         let (budget, connection) = (Budget::new(1000), Arc::<Account>::default());
         assert_eq!(fill(&budget, 10, || connection.for_stream()).len(), 80);
+        let fill_one = |connection: Arc<Account>| fill(&budget, 1, || Arc::clone(&connection));
+        let many: Vec<_> = (0..10).map(|_| fill_one(Arc::default())).collect();
+        assert!((800..940).contains(&budget.reserved()), "{}", budget.reserved());
+        drop(many);
         assert_eq!(fill(&budget, 100, Arc::default).len(), 9);
         assert_eq!(fill(&budget, 1000, Arc::default).len(), 1);
         assert_eq!((budget.reserved(), connection.held_bytes()), (0, 0));

@@ -10,7 +10,8 @@
 //!    will need. What a holder is served ahead of other waiters counts as having passed them, so a
 //!    flow of requests that enter small and then swell dries up before it can starve anyone.
 //! 4. A request leaves some headroom free, for smaller ones. Requests that never wait may use the
-//!    headroom of the waiters, which delays none of them.
+//!    headroom of the waiters, which delays none of them. They may use a sixteenth of the budget in any
+//!    case, since a waiter that needs nearly all of it may be kept long by a slow caller.
 
 use std::{collections::VecDeque, task::Waker};
 
@@ -114,7 +115,7 @@ impl Ledger {
         }
         (
             self.limit.saturating_sub(self.passed + self.parked + needed),
-            (needed - bytes).saturating_sub(self.borrowed),
+            (needed - bytes).max(self.limit / 16).saturating_sub(self.borrowed),
         )
     }
 
@@ -251,7 +252,7 @@ mod tests {
         let ticket = ledger.wait(&small, just(30)).unwrap();
         assert!(
             is_served(&mut ledger, ticket)
-                && !ledger.try_grow(&mut Holding::default(), just(1), true)
+                && !ledger.try_grow(&mut Holding::default(), just(1), false)
         );
     }
 
@@ -273,7 +274,7 @@ mod tests {
         let mut old = holding(&mut ledger, 50);
         let ticket = ledger.wait(&Holding::default(), just(90)).unwrap();
         let _small = holding(&mut ledger, 10);
-        assert!(!ledger.try_grow(&mut Holding::default(), just(1), true));
+        assert!(!ledger.try_grow(&mut Holding::default(), just(1), false));
         ledger.shrink(&mut old, 50);
         assert!(is_served(&mut ledger, ticket));
     }
@@ -301,6 +302,15 @@ mod tests {
         assert!(!ledger.try_grow(&mut small, just(1), true));
         ledger.shrink(&mut old, 30);
         assert!(is_served(&mut ledger, ticket));
+    }
+
+    #[test]
+    fn a_waiter_for_nearly_everything_does_not_shut_out_those_that_never_wait() {
+        let mut ledger = Ledger::new(160);
+        let (_slow, mut small) = (holding(&mut ledger, 5), Holding::default());
+        ledger.wait(&Holding::default(), just(160)).unwrap();
+        assert!(ledger.try_grow(&mut small, just(10), true));
+        assert!(!ledger.try_grow(&mut small, just(1), true));
     }
 
     #[test]

@@ -24,12 +24,15 @@ impl Sizes {
     pub fn within(usable: Option<u64>, budget: Option<u64>, tables: Option<u64>) -> Self {
         let usable_bytes = usable.unwrap_or(ASSUMED_BYTES);
         let room = usable_bytes.saturating_sub(FIXED_BYTES);
-        let beside = |other: u64| room.saturating_sub(other);
+        // What is given may leave nothing. That is warned of, and is no reason to cripple the other.
+        let beside = |other: Option<u64>| {
+            let left = other.and_then(|other| room.checked_sub(other));
+            left.filter(|&left| left >= footprint(MIN_DEFAULT_BYTES)).unwrap_or(room / 2)
+        };
         let default = |fitting: u64| fitting.min(usable_bytes / 2).max(MIN_DEFAULT_BYTES);
-        let budget_bytes = budget.unwrap_or_else(|| {
-            default(beside(tables.unwrap_or(room / 2)) / 3 * 2).min(DEFAULT_BUDGET_BYTES)
-        });
-        let table_bytes = tables.unwrap_or_else(|| default(beside(footprint(budget_bytes))));
+        let budget_bytes =
+            budget.unwrap_or_else(|| default(beside(tables) / 3 * 2).min(DEFAULT_BUDGET_BYTES));
+        let table_bytes = tables.unwrap_or_else(|| default(beside(Some(footprint(budget_bytes)))));
         Self { budget_bytes, table_bytes }
     }
 
@@ -61,5 +64,12 @@ mod tests {
             in_mib(usable, None, None);
             in_mib(usable, None, Some(0));
         }
+    }
+
+    #[test]
+    fn a_size_that_cannot_fit_leaves_the_other_at_its_usual_default() {
+        let within = |budget, tables| Sizes::within(Some(8 << 30), budget, tables);
+        assert_eq!(within(None, Some(1 << 40)).budget_bytes, 1 << 30);
+        assert_eq!(within(Some(1 << 40), None).table_bytes >> 20, 4032);
     }
 }

@@ -67,7 +67,7 @@ async fn what_inflates_past_a_limit_is_refused_and_a_stream_goes_on_if_it_can() 
 async fn compressed_chunks_need_no_room_of_their_own() {
     let server = Server::start(&["--memory-budget", "4MiB"]);
     let connection = Connection::to(&server).await;
-    let (mut request, _) = columns(2, &[MIB - 20_000]);
+    let (mut request, _) = columns(2, &[MIB - 60_000]);
     let input = take_data(&mut request).remove(0);
     let chunk = under(3, Body::Chunk(Chunk { tensor: 0, data: input.clone() }));
     let run = gzipped(&under(3, Body::Run(request)));
@@ -84,21 +84,38 @@ async fn compressed_chunks_need_no_room_of_their_own() {
     }
 }
 
+#[tokio::test]
+async fn slow_compressed_calls_leave_room_for_other_connections() {
+    let server = bounded(&["--stall-timeout", "10m"]);
+    let (message, mut slow) = (gzipped(&zeros(MIB).encode_to_vec()), Vec::new());
+    for _ in 0..2 {
+        let connection = Connection::to(&server).await;
+        for _ in 0..1000 {
+            let mut call = connection.open(RUN, &[("grpc-encoding", "gzip")]).await;
+            call.send(&message.slice(..20), false);
+            slow.push(call);
+        }
+        connection.assert_serving().await;
+    }
+    server.reserved_reaches(|bytes| bytes > 200e6).await;
+    let status = send(&Connection::to(&server).await, RUN, &message).await.status().await;
+    assert_eq!(status.code(), Code::Ok, "{status}");
+}
+
 #[tokio::test(flavor = "multi_thread")]
-async fn small_messages_that_inflate_hugely_stay_within_the_bound() {
+async fn small_messages_that_inflate_hugely_stay_within_the_bound_and_wait_on_streams() {
     let server = bounded(&["--stall-timeout", "10m"]);
     let request = zeros(30 * MIB);
     let messages = [(RUN, request.encode_to_vec()), (STREAM, under(1, Body::Run(request)))]
         .map(|(path, message)| (path, gzipped(&message)));
     let mut calls = JoinSet::new();
     for (path, bytes) in messages.iter().cycle().take(32) {
-        calls.spawn(send(&Connection::to(&server).await, path, bytes).await.finish());
+        let (path, call) = (*path, send(&Connection::to(&server).await, path, bytes).await);
+        calls.spawn(async move { (path, call.finish().await) });
     }
-    let mut served = 0;
-    for (reply, status) in calls.join_all().await {
-        assert!(matches!(status.code(), Code::Ok | Code::Unavailable), "{status}");
-        served += usize::from(reply.len() > 30 * MIB);
+    for (path, (reply, status)) in calls.join_all().await {
+        let is_refused = path == RUN && status.code() == Code::Unavailable;
+        assert!(is_refused || (status.code() == Code::Ok && reply.len() > 30 * MIB), "{status}");
     }
-    assert!(served > 0);
     assert_bound_held(&server).await;
 }

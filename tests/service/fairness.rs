@@ -104,6 +104,20 @@ async fn slow_uploads_hold_only_their_inputs_and_still_get_their_results() {
     server.all_memory_returns().await;
 }
 
+#[tokio::test]
+async fn uploads_that_share_a_stream_keep_the_room_for_their_results() {
+    let server = server();
+    let (mut request, _) = columns(8, &[MIB]);
+    take_data(&mut request);
+    let call = Call::open(&server.client().await).await;
+    call.run(1, request.clone());
+    server.reserved_reaches(|bytes| bytes as usize / MIB == 8).await;
+    call.run(2, request);
+    server.reserved_reaches(|bytes| bytes as usize / MIB == 32).await;
+    tokio::time::sleep(Duration::from_millis(1200)).await;
+    assert_eq!(server.metric("memory_reserved_bytes") as usize / MIB, 32);
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn any_number_of_large_slow_callers_leave_room_for_smaller_ones() {
     let start = on_stream(1, columns(8, &[MIB]).0).slice(..1000);

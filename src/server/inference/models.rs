@@ -51,6 +51,10 @@ impl Model {
         matches!(self, Self::Recipe(it) if it.recipe.declared().any(|input| input.0 == name))
     }
 
+    pub fn parameters(&self) -> &'static [&'static str] {
+        if let Self::Op(op) = self { op.parameters } else { &[] }
+    }
+
     pub fn label(&self) -> OpLabel {
         if let Self::Op(op) = self { op.label } else { OpLabel::RECIPE }
     }

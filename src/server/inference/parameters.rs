@@ -37,8 +37,8 @@ static OF_REQUESTS: LazyLock<BTreeSet<&str>> = LazyLock::new(|| {
     Signature::ALL.iter().flat_map(|op| op.parameters).copied().chain([DEVICE]).collect()
 });
 
-/// False for a request parameter that is another tool's.
-pub fn is_ours(name: &str) -> Result<bool> {
+/// False for a request parameter that is another tool's. `of_model` are those that this model takes.
+pub fn is_ours(name: &str, of_model: &[&'static str]) -> Result<bool> {
     if OF_REQUESTS.contains(name) || name.ends_with(TABLE_SUFFIX) {
         return Ok(true);
     }
@@ -51,6 +51,7 @@ pub fn is_ours(name: &str) -> Result<bool> {
         is_near(after_input, "table") || is_near(&self::bare(after_underscores), "table");
     let meant = synonym
         .or_else(|| OF_REQUESTS.iter().copied().find(|ours| is_near(&bare, ours)))
+        .or_else(|| of_model.iter().copied().find(|ours| shares_a_stem(name, ours)))
         .or(is_table.then_some("x0__table"));
     refuse_if_meant(name, meant).map(|()| false)
 }
@@ -76,6 +77,17 @@ fn bare(name: &str) -> String {
     letters.map(|letter| letter.to_ascii_lowercase()).collect()
 }
 
+/// As `padding` does with `pad_value`, `truncation` with `truncate`, or `concat_axis` with `axis`.
+fn shares_a_stem(name: &str, ours: &str) -> bool {
+    let mut telling = ours.split('_').filter(|word| !matches!(*word, "output" | "value"));
+    telling.any(|ours| {
+        name.split(['_', '-', '.']).take(MAX_NAME_BYTES).map(bare).any(|word| {
+            let common = word.bytes().zip(ours.bytes()).take_while(|(a, b)| a == b).count();
+            common >= word.len().min(ours.len()).clamp(3, 5)
+        })
+    })
+}
+
 /// Within one slip of the fingers, or two in a long name.
 fn is_near(bare_name: &str, ours: &str) -> bool {
     let (ours, most) = (bare(ours), if ours.len() < 7 { 1 } else { 2 });
@@ -91,18 +103,20 @@ mod tests {
         for ours in
             ["axis", "device", "pad_value", "missing", "truncate", "lengths", "rows", "x0__table"]
         {
-            assert_eq!(is_ours(ours), Ok(true), "{ours}");
+            assert_eq!(is_ours(ours, &[]), Ok(true), "{ours}");
         }
+        let all = Vec::from_iter(OF_REQUESTS.iter().copied());
         let theirs = "content_type headers sequence_id sequence_start sequence_end priority timeout \
             binary_data_output triton_enable_empty_final_response traceparent x-request-id \
             session version user model_table_hint é";
         for name in theirs.split(' ') {
-            assert_eq!(is_ours(name), Ok(false), "{name}");
+            assert_eq!(is_ours(name, &all), Ok(false), "{name}");
         }
         let slips = "axes axsi Axis dim devcie padValue pad-value padding_value mising reversed \
-            lenght part x0_table x0__tabel x1__TABLE table";
+            lenght part x0_table x0__tabel x1__TABLE table \
+            pad padding len truncation concat_axis out_layout";
         for name in slips.split(' ') {
-            assert!(is_ours(name).unwrap_err().message().contains("did you mean"), "{name}");
+            assert!(is_ours(name, &all).unwrap_err().message().contains("did you mean"), "{name}");
         }
         assert!(check_of_tensor("content_type").is_ok());
         assert!(check_of_tensor("shared_memory_ofset").is_err());

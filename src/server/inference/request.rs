@@ -40,7 +40,7 @@ pub fn draft(
     let (mut params, mut device) = (Vec::new(), None);
     for (name, value) in parameters {
         match (name.strip_suffix(TABLE_SUFFIX), value.parameter_choice) {
-            _ if !parameters::is_ours(&name)? => {}
+            _ if !parameters::is_ours(&name, model.parameters())? => {}
             (Some(input), Some(ParameterChoice::StringParam(table))) => {
                 inputs.push(Input { name: input.to_owned(), ..Input::bare(Payload::Table(table)) });
             }

@@ -104,7 +104,7 @@ pub struct Envelope {
 /// Consumes a message that is being refused, keeping only whom to tell.
 pub async fn discard(messages: &mut Messages<impl Source>, prefix: Prefix) -> Result<Envelope> {
     let mut envelope = Envelope::default();
-    messages.start_inflating(prefix)?;
+    messages.start_inflating_refused(prefix)?;
     let length = prefix.encoding.map_or(prefix.length, |_| usize::MAX);
     let note = |number, value| match number {
         ID => envelope.id = value,

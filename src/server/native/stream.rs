@@ -102,7 +102,7 @@ impl<S: Source> Reader<S> {
             return Ok(None);
         }
         // Whether a compressed message ends with its data shows only afterwards.
-        messages.start_inflating(prefix)?;
+        messages.start_inflating(prefix);
         let head = envelope::chunk_head(messages.peek(envelope::HEAD_BYTES).await?);
         Ok(head.filter(|head| self.uploads.contains_key(&head.id)))
     }
@@ -206,13 +206,22 @@ impl<S: Source> Reader<S> {
         let Some(ticket) = self.issue(id, record)? else { return Ok(()) };
         match self.caller.prepare(decoded, held).await {
             Ok(Prepared::Job(job)) => self.caller.pipeline.submit(job, ticket),
-            Ok(Prepared::Upload(upload)) => {
-                self.owed_bytes += upload.missing_bytes();
-                self.uploads.insert(id, (upload, ticket));
-            }
+            Ok(Prepared::Upload(upload)) => self.start_upload(id, upload, ticket),
             Err(error) => self.tickets.refuse(ticket, error),
         }
         Ok(())
+    }
+
+    /// Of several uploads, none can wait for memory when it ends. So each keeps the room for its result.
+    fn start_upload(&mut self, id: u64, mut upload: Upload, ticket: Ticket) {
+        // If there are more than one already, they have theirs.
+        if let Some((other, _)) = self.uploads.values_mut().next()
+            && let Err(error) = other.keep_room().and_then(|()| upload.keep_room())
+        {
+            return self.tickets.refuse(ticket, error);
+        }
+        self.owed_bytes += upload.missing_bytes();
+        self.uploads.insert(id, (upload, ticket));
     }
 
     /// Takes a chunk's data from `decoded`, or else straight from the wire.

@@ -14,7 +14,7 @@ use crate::{
         wire::{
             Failure,
             frames::{Messages, Prefix},
-            inflate::Inflater,
+            inflate::{INFLATER_BYTES, Inflater},
             prescan::{self, Schema},
         },
     },
@@ -76,11 +76,12 @@ impl<S: Source> Intake<S> {
     /// The message whose prefix has just been read. If it is refused, none of it has been consumed.
     pub async fn admit(&mut self, prefix: Prefix) -> Result<(Bytes, Held), Failure> {
         let mut reservation = self.budget.reservation_for(&self.account);
-        self.hold(&mut reservation, self.likely_bytes(prefix.length)).await?;
-        let mut deposit = Deposit::take(&mut reservation, prefix.length as u64);
-        let length = match prefix.encoding {
-            None => prefix.length,
-            Some(_) => Box::pin(self.inflate(prefix, &mut reservation, deposit.take())).await?,
+        let (length, deposit) = match prefix {
+            Prefix { length, encoding: None } => {
+                self.hold(&mut reservation, self.likely_bytes(length)).await?;
+                (length, Deposit::take(&mut reservation, length as u64))
+            }
+            _ => (Box::pin(self.inflate(prefix, &mut reservation)).await?, None),
         };
         let message = self.messages.read(length, &self.pool).await.map_err(Failure::Call)?;
         self.messages.end_inflating().map_err(Failure::Call)?;
@@ -96,25 +97,45 @@ impl<S: Source> Intake<S> {
     }
 
     /// Inflates a whole message, charging for each piece, and returns its length.
+    ///
+    /// Requests that each waited with part of their message could fill the budget between them. So one that
+    /// may wait starts with next to nothing, and asks in one step for what its first piece foretells.
     async fn inflate(
         &mut self,
         prefix: Prefix,
         reservation: &mut Reservation,
-        mut deposit: Option<Deposit>,
     ) -> Result<usize, Failure> {
-        self.messages.start_inflating(prefix).map_err(Failure::Call)?;
+        let may_wait = self.wait_policy == WaitPolicy::Wait;
+        let mut deposit =
+            self.expect(if may_wait { 0 } else { prefix.length }, reservation).await?;
+        self.messages.start_inflating(prefix);
         while self.messages.inflate_more().await.map_err(Failure::Call)? {
-            let bytes = self.messages.inflated_bytes() as u64;
+            let bytes = (self.messages.inflated_bytes() + INFLATER_BYTES) as u64;
             if bytes > reservation.bytes() {
                 self.redeem(deposit.take(), reservation);
-                self.hold(reservation, bytes).await?;
             }
+            if bytes > reservation.bytes() && may_wait {
+                deposit = self.expect(self.messages.expected_bytes(), reservation).await?;
+            }
+            self.hold(reservation, bytes).await?;
         }
         self.redeem(deposit, reservation);
         // The room for the result also covers one more copy, if reading the message takes that.
         let length = self.messages.inflated_bytes();
+        reservation.shrink_to(self.likely_bytes(length));
         self.hold(reservation, self.likely_bytes(length)).await?;
         Ok(length)
+    }
+
+    /// Reserves for a message that may inflate to this length, as far as the budget could ever allow.
+    async fn expect(
+        &mut self,
+        length: usize,
+        reservation: &mut Reservation,
+    ) -> Result<Option<Deposit>> {
+        let bytes = self.likely_bytes(length) + INFLATER_BYTES as u64;
+        self.hold(reservation, bytes.min(self.budget.limit())).await?;
+        Ok(Deposit::take(reservation, (length + INFLATER_BYTES) as u64))
     }
 
     fn redeem(&mut self, deposit: Option<Deposit>, reservation: &mut Reservation) {

@@ -22,7 +22,7 @@ pub use upload::Upload;
 use self::remembered::{Recalled, Remembered, Skeleton};
 use super::{
     transport::{Incoming, Source},
-    wire::frames::Messages,
+    wire::{frames::Messages, inflate::INFLATER_BYTES},
 };
 use crate::{
     catalog::Snapshot,
@@ -174,7 +174,8 @@ impl<S: Source> Caller<S> {
         }
         // The inputs and the result are reserved in one step, and a bad request is refused before its
         // bytes are sent. Only a result whose size is in those bytes has to be left for later.
-        held.input_bytes = held.input_bytes.saturating_add(upload_bytes);
+        let inflater_bytes = self.intake.messages.encoding.map_or(0, |_| INFLATER_BYTES as u64);
+        held.input_bytes = (held.input_bytes + inflater_bytes).saturating_add(upload_bytes);
         self.hold(&mut held, self.pipeline.engine.forecast(&request)?, 0).await?;
         Upload::new(request, &chunked, held, self.pipeline.engine.pool()).map(Prepared::Upload)
     }

@@ -19,6 +19,8 @@ pub struct Upload {
     missing_bytes: usize,
     held: Held,
     deposit: Option<Deposit>,
+    /// With the deposit.
+    reserved_bytes: u64,
 }
 
 struct Arriving {
@@ -48,8 +50,9 @@ impl Upload {
         };
         let inputs = chunked.iter().map(arriving).collect::<Result<_>>()?;
         let missing_bytes = Self::bytes(&request, chunked) as usize;
+        let reserved_bytes = held.reservation.bytes();
         let deposit = Deposit::take(&mut held.reservation, held.input_bytes);
-        Ok(Self { missing_bytes, request, inputs, held, deposit })
+        Ok(Self { missing_bytes, request, inputs, held, deposit, reserved_bytes })
     }
 
     /// Where the next `bytes` of an input go. They count as having come.
@@ -72,6 +75,14 @@ impl Upload {
         *filled = end;
         self.missing_bytes -= bytes;
         Ok(&mut buffer[start..end])
+    }
+
+    /// Keeps the room for its result however slow it is, or fails if that has gone and cannot be had now.
+    pub fn keep_room(&mut self) -> Result<()> {
+        if let Some(deposit) = self.deposit.take() {
+            deposit.redeem(&mut self.held.reservation);
+        }
+        self.held.reservation.try_hold(self.reserved_bytes)
     }
 
     pub fn missing_bytes(&self) -> u64 {

@@ -7,17 +7,19 @@ use std::sync::{
 
 const MIN_ALLOWANCE_BYTES: u64 = 64 << 20;
 
+#[derive(Default)]
 pub struct Allowance {
     pub(super) limit: usize,
     used: AtomicUsize,
-    /// The windows that connections keep without using them. They hold no bytes, and so are apart.
-    standby: AtomicUsize,
+    /// The new connections that have a window on standby, and the tickets for one that were ever given out.
+    pub(super) standby_newcomers: AtomicUsize,
+    pub(super) standby_tickets: AtomicUsize,
 }
 
 impl Allowance {
     pub fn beside(budget_bytes: u64) -> Arc<Self> {
         let limit = (budget_bytes / 4).max(MIN_ALLOWANCE_BYTES) as usize;
-        Arc::new(Self { limit, used: AtomicUsize::new(0), standby: AtomicUsize::new(0) })
+        Arc::new(Self { limit, ..Self::default() })
     }
 
     pub fn used(&self) -> usize {
@@ -33,19 +35,7 @@ impl Allowance {
     }
 
     pub(super) fn take_within(&self, bytes: usize, limit: usize) -> bool {
-        add_within(&self.used, bytes, limit)
+        let grow = |used: usize| Some(used + bytes).filter(|&total| total <= limit);
+        self.used.fetch_update(Relaxed, Relaxed, grow).is_ok()
     }
-
-    pub(super) fn take_standby(&self, bytes: usize, limit: usize) -> bool {
-        add_within(&self.standby, bytes, limit)
-    }
-
-    pub(super) fn give_back_standby(&self, bytes: usize) {
-        self.standby.fetch_sub(bytes, Relaxed);
-    }
-}
-
-fn add_within(count: &AtomicUsize, bytes: usize, limit: usize) -> bool {
-    let grow = |used: usize| Some(used + bytes).filter(|&total| total <= limit);
-    count.fetch_update(Relaxed, Relaxed, grow).is_ok()
 }

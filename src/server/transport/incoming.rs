@@ -135,7 +135,7 @@ impl Source for Incoming {
         let allowance = &self.connection.settings.allowance;
         allowance.give_back(mem::take(&mut self.overhead_bytes));
         let has_room = bytes == 0 || allowance.take(bytes);
-        ensure!(has_room, Overloaded, "too many compressed messages are arriving at once; retry");
+        ensure!(has_room, Overloaded, "too many refused messages are still arriving; retry");
         self.overhead_bytes = bytes;
         Ok(())
     }

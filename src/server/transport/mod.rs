@@ -13,6 +13,7 @@ mod link;
 mod listener;
 mod place;
 mod stall;
+mod standby;
 mod state;
 pub mod tls;
 mod windows;

@@ -2,8 +2,9 @@
 //!
 //! - A connection that a narrow window would hold back gets the one that it needs, for a share of the
 //!   [`Allowance`]. A share is a fraction of what the others leave, so a newcomer always finds one.
-//! - Widening takes a round trip. So some connections keep a wide window on standby, for a few minutes
-//!   after they came or last needed one.
+//!   A long message earns less of it than a high rate, since it says less about who is held back.
+//! - Widening takes a round trip. So some new connections, and those that last ceased to need a share,
+//!   keep a wide window on [`Standby`].
 //! - A call that waits sets its unread bytes aside and counts them against the allowance. The
 //!   connection's window grows by as much, so waiting calls never starve those that would free memory.
 //! - Past half of the allowance, connections with waiting calls are narrowed again. Past all of it,
@@ -15,6 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::{
     Allowance,
+    standby::Standby,
     state::{Queued, Traffic},
 };
 
@@ -26,18 +28,15 @@ const WIDEST_BYTES: usize = 4 << 20;
 /// Large frames cost much less for each byte than the default of 16 KiB. Two fit a wide window, so
 /// that one can arrive while the other is read.
 pub const MAX_FRAME_BYTES: u32 = WIDE_BYTES as u32 / 2;
-/// A connection may take this fraction of what the others leave of half the allowance.
+/// A connection may take this fraction of what the others leave.
 const SHARE: usize = 8;
-/// Five minutes.
-const STANDBY_REVIEWS: u32 = 600;
 
 /// One connection's windows.
 pub(super) struct Windows {
     allowance: Arc<Allowance>,
     /// Its share of the allowance. A narrow one has none.
     share_bytes: usize,
-    /// For how many more reviews it stays wide without a share.
-    standby_reviews: u32,
+    standby: Standby,
     /// Whether a call has waited since the last review.
     has_waited: bool,
     /// What the peer was last told, for each stream and for the connection.
@@ -45,50 +44,38 @@ pub(super) struct Windows {
     pub connection_bytes: u32,
 }
 
-/// Twice the longest message, since a window is reopened by halves. Or half of what was read since
-/// the last review, which is more than a window allows at round trips of up to a quarter of a second.
-/// Only the second earns more than a wide window, since on a slow link that would just lengthen the queue.
-fn needed_bytes(traffic: &Traffic) -> usize {
-    match (2 * traffic.message_bytes.get()).min(WIDE_BYTES).max(traffic.read_bytes.get() / 2) {
-        ..=NARROW_BYTES => 0,
-        bytes => bytes.min(WIDEST_BYTES).next_power_of_two(),
-    }
-}
-
 impl Windows {
     pub fn new(allowance: Arc<Allowance>) -> Self {
         let mut windows = Self {
+            standby: Standby::for_newcomer(Arc::clone(&allowance)),
             allowance,
             share_bytes: 0,
-            standby_reviews: 0,
             has_waited: false,
             stream_bytes: 0,
             connection_bytes: 0,
         };
-        // Half of the room for standby is kept for connections that have shown their need.
-        windows.stand_by(windows.allowance.limit / 8);
         windows.stream_bytes = windows.window_bytes();
         windows.connection_bytes = 2 * windows.stream_bytes;
         windows
     }
 
     fn window_bytes(&self) -> u32 {
-        let least = if self.standby_reviews > 0 { WIDE_BYTES } else { NARROW_BYTES };
+        let least = if self.standby.is_on() { WIDE_BYTES } else { NARROW_BYTES };
         self.share_bytes.max(least) as u32
     }
 
     pub fn needs_review(&self, traffic: &Traffic) -> bool {
-        self.share_bytes > 0 || self.standby_reviews > 0 || traffic.read_bytes.get() > 0
+        self.share_bytes > 0 || self.standby.is_on() || traffic.read_bytes.get() > 0
     }
 
-    /// Narrows a connection to what it has needed since the last review, and to its share.
+    /// Narrows a connection to what it has earned since the last review.
     pub fn review(&mut self, traffic: &Traffic) {
-        self.narrow_to(needed_bytes(traffic).min(self.allowed_bytes()));
-        match self.standby_reviews {
-            _ if self.share_bytes > 0 => self.stand_by(self.allowance.limit / 4),
-            0 | 1 => self.end_standby(),
-            _ => self.standby_reviews -= 1,
+        self.standby.review();
+        let earned_bytes = self.earned_bytes(traffic);
+        if self.share_bytes > 0 && earned_bytes == 0 && !self.has_waited {
+            self.standby.renew();
         }
+        self.narrow_to(earned_bytes);
         self.has_waited = false;
         traffic.read_bytes.set(0);
         traffic.message_bytes.set(0);
@@ -117,28 +104,38 @@ impl Windows {
     }
 
     fn resize(&mut self, traffic: &Traffic) {
+        let half = self.allowance.limit / 2;
         if traffic.aside_bytes.get() > 0 {
             self.has_waited = true;
-            self.narrow_to(self.allowed_bytes());
-            if self.allowance.used() >= self.allowance.limit / 2 {
-                self.end_standby();
+            self.narrow_to(self.allowed_bytes(WIDEST_BYTES, half));
+            if self.allowance.used() >= half {
+                self.standby.end();
             }
-        } else if needed_bytes(traffic) > self.share_bytes {
-            let bytes = needed_bytes(traffic).min(self.allowed_bytes());
-            if bytes > self.share_bytes
-                && self.allowance.take_within(bytes - self.share_bytes, self.allowance.limit / 2)
-            {
-                self.share_bytes = bytes;
-            }
+        } else if let Some(more @ 1..) = self.earned_bytes(traffic).checked_sub(self.share_bytes)
+            && self.allowance.take_within(more, half)
+        {
+            self.share_bytes += more;
         }
     }
 
-    /// Sizes are powers of two, so that the settings seldom change.
-    fn allowed_bytes(&self) -> usize {
+    /// Twice the longest message, since a window is reopened by halves. Or half of what was read since
+    /// the last review, which is more than a window allows at round trips of up to a quarter of a second.
+    /// Only the second earns more than a wide window, since on a slow link that would just lengthen the queue.
+    fn earned_bytes(&self, traffic: &Traffic) -> usize {
+        let for_message = (2 * traffic.message_bytes.get()).min(WIDE_BYTES);
+        let (for_rate, limit) = (traffic.read_bytes.get() / 2, self.allowance.limit);
+        self.allowed_bytes(for_message, limit / 4).max(self.allowed_bytes(for_rate, limit / 2))
+    }
+
+    /// Its share of this much of the allowance. Sizes are powers of two, so that the settings seldom change.
+    fn allowed_bytes(&self, wanted: usize, within: usize) -> usize {
+        if wanted <= NARROW_BYTES {
+            return 0;
+        }
         let others = self.allowance.used() - self.share_bytes;
         // Each call that waits sets a whole window aside.
         let most = if self.has_waited { WIDE_BYTES } else { WIDEST_BYTES };
-        match ((self.allowance.limit / 2).saturating_sub(others) / SHARE).min(most) {
+        match (within.saturating_sub(others) / SHARE).min(wanted.min(most).next_power_of_two()) {
             ..=NARROW_BYTES => 0,
             bytes => 1 << bytes.ilog2(),
         }
@@ -150,24 +147,11 @@ impl Windows {
             self.share_bytes = bytes;
         }
     }
-
-    fn stand_by(&mut self, within: usize) {
-        if self.standby_reviews > 0 || self.allowance.take_standby(WIDE_BYTES, within) {
-            self.standby_reviews = STANDBY_REVIEWS;
-        }
-    }
-
-    fn end_standby(&mut self) {
-        if std::mem::take(&mut self.standby_reviews) > 0 {
-            self.allowance.give_back_standby(WIDE_BYTES);
-        }
-    }
 }
 
 impl Drop for Windows {
     fn drop(&mut self) {
         self.narrow_to(0);
-        self.end_standby();
     }
 }
 
@@ -217,7 +201,7 @@ mod tests {
 
     #[test]
     fn a_newcomer_gets_its_share_however_many_others_are_busy() {
-        for (bytes, least) in [(21_000, 4 * MIB), (100_000, 4 * MIB), (64 * MIB, MIB / 2)] {
+        for (bytes, least) in [(21_000, 4 * MIB), (280_000, 4 * MIB), (64 * MIB, MIB / 2)] {
             let allowance = Allowance::beside(1 << 30);
             let mut others = connections(&allowance, 140);
             let traffic = Traffic::default();
@@ -237,14 +221,17 @@ mod tests {
     }
 
     #[test]
-    fn standby_is_bounded_keeps_room_for_those_that_needed_a_window_and_ends() {
-        let mut all = connections(&Allowance::beside(0), 40);
-        let wide = |all: &mut [Windows]| {
-            all.iter_mut().map(|each| after_reading(each, 0, 0)).filter(|&it| it == MIB).count()
+    fn standby_is_bounded_goes_to_those_that_last_needed_a_window_and_ends() {
+        let mut all = connections(&Allowance::beside(0), 60);
+        let wide = |all: &mut [Windows]| -> Vec<usize> {
+            (0..all.len()).filter(|&at| after_reading(&mut all[at], 0, 0) == MIB).collect()
         };
-        assert_eq!(wide(&mut all), 8);
-        all[20..].iter_mut().for_each(|each| _ = after_reading(each, 1, 400_000));
-        assert_eq!(wide(&mut all), 16);
-        assert_eq!((0..STANDBY_REVIEWS).map(|_| wide(&mut all)).last(), Some(0));
+        assert_eq!(wide(&mut all), Vec::from_iter(0..8));
+        for each in &mut all[20..] {
+            after_reading(each, 1, 100_000);
+            after_reading(each, 0, 0);
+        }
+        assert_eq!(wide(&mut all), Vec::from_iter((0..8).chain(44..60)));
+        assert_eq!((0..600).map(|_| wide(&mut all)).last(), Some(vec![]));
     }
 }

@@ -19,12 +19,17 @@ use crate::{
 
 /// Inflating this much takes a millisecond or so, and then the thread's other calls get a turn.
 const TURN_BYTES: usize = 4 * PIECE_BYTES;
+/// Input can take time and give nothing, so it is taken in small steps, and a byte of it counts as this many.
+const STEP_BYTES: usize = 4096;
+const INPUT_WEIGHT: usize = 16;
 
 pub struct Body<S> {
     pub source: S,
     pub stall_timer: StallTimer,
     /// What the caller owes in messages to come.
     pub owed_bytes: u64,
+    /// Since inflating last gave way to other calls, in this message or earlier ones.
+    work_bytes: usize,
 }
 
 pub fn cut_short() -> Error {
@@ -33,7 +38,7 @@ pub fn cut_short() -> Error {
 
 impl<S: Source> Body<S> {
     pub fn new(source: S, stall_timeout: Duration) -> Self {
-        Self { source, stall_timer: StallTimer::new(stall_timeout), owed_bytes: 0 }
+        Self { source, stall_timer: StallTimer::new(stall_timeout), owed_bytes: 0, work_bytes: 0 }
     }
 
     /// The next frame, towards `wanted` more bytes. `None` at the end of the body.
@@ -70,6 +75,7 @@ pub struct Inflating {
     pub input: Bytes,
     /// The compressed bytes that have not been taken.
     pub left_bytes: usize,
+    length: usize,
     /// Pieces that have been inflated but not read.
     ahead: VecDeque<Bytes>,
     /// Earlier ones, and how many bytes they have, once [`Inflating::gather`] has joined them.
@@ -85,12 +91,19 @@ impl Inflating {
         Self {
             input,
             left_bytes: length,
+            length,
             ahead: VecDeque::new(),
             gathered: None,
             inflated_bytes: 0,
             inflater: Some(Inflater::new(encoding)),
             max_message_bytes,
         }
+    }
+
+    /// The message's length, if the rest of it inflates as the start has.
+    pub fn expected_bytes(&self) -> usize {
+        let taken_bytes = (self.length - self.left_bytes).max(1);
+        (self.inflated_bytes * self.length / taken_bytes).min(self.max_message_bytes)
     }
 
     pub fn unread_bytes(&self) -> usize {
@@ -125,12 +138,17 @@ impl Inflating {
     pub async fn advance(&mut self, body: &mut Body<impl Source>) -> Result<bool> {
         let Some(inflater) = &mut self.inflater else { return Ok(false) };
         let piece = loop {
-            let offered = self.input.len().min(self.left_bytes);
+            if body.work_bytes >= TURN_BYTES {
+                body.work_bytes = 0;
+                tokio::task::yield_now().await;
+            }
+            let offered = self.input.len().min(self.left_bytes).min(STEP_BYTES);
             let mut rest = &self.input[..offered];
             let piece = inflater.next_piece(&mut rest)?;
             let taken = offered - rest.len();
             self.input.advance(taken);
             self.left_bytes -= taken;
+            body.work_bytes += INPUT_WEIGHT * taken;
             match piece {
                 Some(piece) => break piece,
                 None if self.left_bytes == 0 => {
@@ -138,6 +156,7 @@ impl Inflating {
                     self.inflater = None;
                     break last;
                 }
+                None if !self.input.is_empty() => {}
                 None => self.input = body.next(self.left_bytes).await?.ok_or_else(cut_short)?,
             }
         };
@@ -148,10 +167,8 @@ impl Inflating {
             TooLarge,
             "a message inflates to more than --max-message-size ({limit}); send large inputs in chunks on Stream"
         );
+        body.work_bytes += piece.len();
         self.ahead.push_back(piece);
-        if self.inflated_bytes.is_multiple_of(TURN_BYTES) {
-            tokio::task::yield_now().await;
-        }
         Ok(true)
     }
 }

@@ -111,16 +111,24 @@ impl<S: Source> Messages<S> {
 
     /// Starts to inflate the message whose prefix has just been read, if it is compressed and that
     /// has not been done. [`Messages::end_inflating`] must follow before the next message.
-    pub fn start_inflating(&mut self, Prefix { length, encoding }: Prefix) -> Result<()> {
-        let Some(encoding) = encoding.filter(|_| self.inflating.is_none()) else { return Ok(()) };
-        self.body.source.count_overhead(INFLATER_BYTES)?;
+    pub fn start_inflating(&mut self, Prefix { length, encoding }: Prefix) {
+        let Some(encoding) = encoding.filter(|_| self.inflating.is_none()) else { return };
         self.body.source.expect(length);
         // A prefix that was joined from two frames has left the rest as the spare.
         let input =
             mem::take(if self.current.is_empty() { &mut self.spare } else { &mut self.current });
         self.inflating =
             Some(Box::new(Inflating::new(encoding, length, input, self.max_message_bytes)));
-        Ok(())
+    }
+
+    /// The same for a message that has been refused, and so has no reservation to cover its inflater.
+    pub fn start_inflating_refused(&mut self, prefix: Prefix) -> Result<()> {
+        self.start_inflating(prefix);
+        self.body.source.count_overhead(prefix.encoding.map_or(0, |_| INFLATER_BYTES))
+    }
+
+    pub fn expected_bytes(&self) -> usize {
+        self.inflating.as_ref().map_or(0, |inflating| inflating.expected_bytes())
     }
 
     /// Inflates one more piece ahead of the reader. False at the end of the message.
@@ -286,7 +294,7 @@ mod tests {
         let (mut messages, mut all) = (Messages::new(frames, 200_000, Duration::ZERO), Vec::new());
         messages.encoding = Some(encoding);
         while let Some(prefix) = messages.next_prefix(0).await? {
-            messages.start_inflating(prefix)?;
+            messages.start_inflating(prefix);
             let start = messages.peek(prefix.length.min(9)).await?.to_vec();
             while messages.inflate_more().await? {}
             let length = prefix.encoding.map_or(prefix.length, |_| messages.inflated_bytes());
@@ -311,6 +319,24 @@ mod tests {
             for size in [1, 2, 7, 4096, wire.len()] {
                 assert!(inflate_all(encoding, &wire, size).await.unwrap() == sent);
             }
+        }
+    }
+
+    #[tokio::test]
+    async fn inflating_gives_other_calls_turns_whatever_it_gives() {
+        let empty_members = compressed(Encoding::Gzip, b"")[5..].repeat(9000);
+        for wire in [
+            compressed(Encoding::Gzip, &[0; 199_000]).repeat(20),
+            [&[1], &framed(&empty_members)[1..]].concat(),
+        ] {
+            let mut inflating = std::pin::pin!(inflate_all(Encoding::Gzip, &wire, wire.len()));
+            let mut turns = 0;
+            let counted = poll_fn(|cx| {
+                turns += 1;
+                inflating.as_mut().poll(cx)
+            });
+            counted.await.unwrap();
+            assert!(turns >= 10, "{turns}");
         }
     }
 
