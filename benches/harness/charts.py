@@ -8,6 +8,7 @@ from .call_tables import CPU
 from .figures import title, versus
 from .kernel_tables import speeds
 from .markdown import Figure, number
+from .pooled import FORMATS
 from .results import Part
 from .scenarios import CALLS, CANDIDATES, RANKING, RECIPE, SERVERS, Scenario
 from .svg import Bar, panel_chart, ratio_chart
@@ -61,6 +62,18 @@ def trips(part: Part) -> str | None:
     return panels("The ranking job's median round trip", machine(part), groups)
 
 
+def pooled_trips(part: Part) -> str | None:
+    groups = {
+        f"{FORMATS[case]} tables": time_bars(
+            (title(name), part.median(case, name, "p50_seconds"), name != "pytorch")
+            for name in measured
+        )
+        for case, measured in part.cases.items()
+    }
+    note = f"PyTorch is in process, on one thread and at its defaults. {machine(part)}"
+    return panels("The pooled job's median round trip", note, groups)
+
+
 def calls(part: Part) -> str | None:
     rows = [
         Bar(CALLS[case].label(), cost, number(cost), is_ours=True)
@@ -108,6 +121,12 @@ def speed_chart(part: Part, what: str, rival: str, key: str = "seconds") -> str 
     heading = f"{what} speed over {rival} for each workload (longer is better)"
     note = f"One thread, beside {', '.join(map(title, part.versions))}. {machine(part)}"
     return ratio_chart(heading, note, rows, rival)
+
+
+def pooled(part: Part) -> str | None:
+    groups = {case: contenders(part, case, "seconds") for case in part.cases}
+    note = f"One thread each, and all ask for huge pages. {machine(part)}"
+    return panels("Time for pooled lookups and their concat", note, groups, columns=2)
 
 
 def kernels(part: Part) -> str | None:

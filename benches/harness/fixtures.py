@@ -1,5 +1,7 @@
 """Makes the files that servers and clients are given: tables, a recipe, and a certificate."""
 
+import os
+import shutil
 from pathlib import Path
 
 from . import ROOT
@@ -21,6 +23,30 @@ def lookup_files(setup: Setup) -> tuple[Path, Path]:
     """The folders of the 26 tables, and of the recipe that reads them."""
     tables, recipes = setup.peers_folder / "lookup-tables", setup.scratch / "lookup-recipes"
     output_of([*setup.python("grpcio", "lookups.py"), tables, recipes])
+    return tables, recipes
+
+
+def pooled_files(setup: Setup, dtype: str, rows: int) -> tuple[Path, Path]:
+    """The folders of the pooled job's tables, in a dtype or an encoding, and of its recipe.
+
+    They are kept with the peers, since they take gigabytes. The recipe is written last.
+    """
+    home = setup.peers_folder / "pooled-tables" / f"{dtype}-{rows}"
+    tables, recipes = home / "tables", home / "recipes"
+    if (recipes / "pooled.toml").exists():
+        return tables, recipes
+    if dtype.startswith("float"):
+        script = setup.python("pytorch", ROOT / "examples/make_pooled.py")
+        output_of([*script, tables, recipes, "--rows", rows, "--dtype", dtype])
+    else:
+        exact, their_recipes = pooled_files(setup, "float32", rows)
+        tables.mkdir(parents=True, exist_ok=True)
+        for file in exact.glob("pooled_*.npy"):
+            packed = tables / f"{file.stem}.safetensors"
+            output_of([setup.binary, "quantize", file, "--encoding", dtype, "--output", packed])
+        shutil.copytree(their_recipes, recipes, dirs_exist_ok=True)
+    # Otherwise the system would write them out during the rounds.
+    os.sync()
     return tables, recipes
 
 

@@ -17,6 +17,8 @@ STEP_SECONDS = 1800
 
 NUMPY = "2.5.4"
 PYTORCH = "2.14.1"
+# 1.9.0, beside PyTorch 2.14.1, fell back to its reference kernel and took twelve times as long.
+FBGEMM = "1.8.0"
 ONNX_RUNTIME = "1.32.0"
 ONEDNN = "3.13.4"
 GRPCIO = "1.86.1"
@@ -87,6 +89,15 @@ PEERS = {
     "numpy": Peer("NumPy", NUMPY, pip(f"numpy=={NUMPY}")),
     "pytorch": Peer(
         "PyTorch", PYTORCH, (conda(f"python=3.13 pytorch-cpu={PYTORCH} numpy={NUMPY}"),)
+    ),
+    "fbgemm": Peer(
+        "FBGEMM",
+        FBGEMM,
+        (
+            # Each release is built for one release of PyTorch, whose own wheel would bring CUDA.
+            conda(f"python=3.12 pip pytorch-cpu=2.13.0 numpy={NUMPY}"),
+            Step(f"{{home}}/bin/python -m pip install --no-deps fbgemm-gpu-cpu=={FBGEMM}"),
+        ),
     ),
     "onnxruntime": Peer(
         "ONNX Runtime",

@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import call_tables, charts, kernel_tables, kernels, services, trip_tables
+from . import (
+    call_tables,
+    charts,
+    kernel_tables,
+    kernels,
+    pooled,
+    pooled_tables,
+    services,
+    trip_tables,
+)
 from .figures import Section
 from .results import Part
 from .rounds import Setup
@@ -24,8 +33,16 @@ KERNEL_PEERS = ("numpy", "pytorch", "onnxruntime", "onednn")
 TONIC = services.TONIC_SERVERS
 
 # Parts have more rounds where a target lies within the noise of a few. With a baseline, the call
-# parts together must stay under ten minutes on two cores.
+# parts that it serves in must stay under ten minutes on two cores.
 CALL_PARTS = {
+    "pooled_trips": Plan(
+        ("pytorch",),
+        7,
+        pooled.measure_trips,
+        pooled_tables.trips,
+        charts.pooled_trips,
+        pooled_tables.headline,
+    ),
     "trips": Plan(
         ("numpy", "grpcio"),
         5,
@@ -51,6 +68,9 @@ CALL_PARTS = {
     ),
 }
 KERNEL_PARTS = {
+    "pooled": Plan(
+        pooled_tables.PEERS, 5, pooled.measure_kernels, pooled_tables.kernels, charts.pooled
+    ),
     "kernels": Plan(
         KERNEL_PEERS, 5, kernels.measure_kernels, kernel_tables.kernels, charts.kernels
     ),

@@ -33,7 +33,7 @@ def write_report(results: Results, folder: Path) -> str:
     blocks = []
     for name, part in results.parts.items():
         section = PARTS[name].tabulate(part)
-        blocks += [f"## {name.capitalize()}", caption(name, part)]
+        blocks += [f"## {name.replace('_', ' ').capitalize()}", caption(name, part)]
         blocks += [*section.summary, *section.details]
         write_chart(name, part, folder)
     report = "\n\n".join([*blocks, "## Targets", score(results)]) + "\n"

@@ -87,6 +87,16 @@ IN_REPLY = Scenario("Output in a TCP reply", "ranking", rows=500, check_every=CA
 IN_SHARED_MEMORY = replace(IN_REPLY, title="Output in shared memory", shared_memory=True)
 RANKING = {"reply": IN_REPLY, "shared": IN_SHARED_MEMORY}
 
+POOLED = Scenario(
+    "The pooled job",
+    "pooled",
+    rows=256,
+    shared_memory=True,
+    vary_batch=False,
+    check_every=CALLS_PER_CHECK,
+    time_factor=2.5,
+)
+
 CANDIDATES = (10, 500, 5000)
 # `tensorsplice load` has only the ranking job's usual size.
 TRIPS = {

@@ -91,6 +91,8 @@ class Starter:
     scenario: Scenario
     tables: Path | None = None
     recipes: Path | None = None
+    # Given to the product, in place of its defaults.
+    flags: tuple[str, ...] = ()
 
     def start_all(self, peers: list[str]) -> list[Server]:
         """The product, the baseline if there is one, and these peers."""
@@ -125,7 +127,7 @@ class Starter:
     def product(self, name: str, binary: Path, port: int) -> Server:
         """With its defaults, so validation, the budget and metrics are all on."""
         address = f"127.0.0.1:{port}"
-        command: list[str | Path] = [binary, "serve", "--device", "cpu"]
+        command: list[str | Path] = [binary, "serve", "--device", "cpu", *self.flags]
         command += ["--listen", address, "--metrics-listen", "127.0.0.1:0"]
         if self.scenario.tls:
             cert, key = certificate(self.setup)

@@ -1,0 +1,91 @@
+"""Turns the pooled job's samples into tables, for the docs and for the README."""
+
+from collections.abc import Iterable
+
+from . import PRODUCT
+from .call_tables import load_table
+from .figures import Section, over, ratio, title, versus
+from .markdown import Figure, Target, number, table
+from .pooled import FORMATS, ONE_WORKER
+from .results import Part
+
+PEERS = ("pytorch", "fbgemm")
+SERVERS = {PRODUCT: "Round trip", ONE_WORKER: "With `--workers 1`"}
+
+
+def millis(seconds: Figure) -> str:
+    return number(seconds, 1e3)
+
+
+def kernel_target(part: Part, case: str) -> Target:
+    measured = versus(part, case, "pytorch", "seconds")
+    return Target(f"{case}: kernel time over PyTorch's", measured, "at most", 0.8)
+
+
+def kernel_table(part: Part, cases: Iterable[str]) -> str:
+    def row(case: str) -> list[str]:
+        ours, total = (part.median(case, PRODUCT, key) for key in ("seconds", "total_seconds"))
+        pytorch, fbgemm = (part.median(case, peer, "seconds") for peer in PEERS)
+        target = kernel_target(part, case)
+        return [
+            case,
+            *map(millis, (ours, total, pytorch, fbgemm)),
+            target.cell() if case in FORMATS else number(target.measured),
+            number(ratio(ours, fbgemm)),
+            number(ratio(total, pytorch)),
+        ]
+
+    header = ["Workload", "Kernel, ms", "With checks, ms", *(f"{title(it)}, ms" for it in PEERS)]
+    header += [*(f"Kernel over {title(peer)}" for peer in PEERS), "With checks, over PyTorch"]
+    return table(header, map(row, cases))
+
+
+def spread(part: Part, cases: list[str], peer: str) -> str:
+    ratios = [versus(part, case, peer, "seconds") for case in cases]
+    least, most = over(min, ratios), over(max, ratios)
+    return f"from {number(least)} to {number(most)} of {title(peer)}'s time"
+
+
+def kernels(part: Part) -> Section:
+    job = [case for case in part.cases if case in FORMATS]
+    others = [case for case in part.cases if case not in FORMATS]
+    summary = [kernel_table(part, job)] if job else []
+    if others and part.versions:
+        spreads = ", and ".join(spread(part, others, peer) for peer in part.versions)
+        summary.append(f"On other widths, bags and table sizes, the kernel takes {spreads}.")
+    targets = [kernel_target(part, case) for case in job]
+    return Section(summary, [kernel_table(part, part.cases)], targets)
+
+
+def trip_time(part: Part, case: str, contender: str) -> Figure:
+    return part.median(case, contender, "p50_seconds")
+
+
+def trip_target(part: Part, case: str, server: str) -> Target:
+    measured = ratio(trip_time(part, case, server), trip_time(part, case, "pytorch"))
+    return Target(f"{case}: round trip to {server}, over PyTorch's time", measured, "under", 1)
+
+
+def trips(part: Part) -> Section:
+    header = ["Tables", "PyTorch in process, ms"]
+    header += [each for name in SERVERS.values() for each in (f"{name}, ms", "Over PyTorch")]
+    rows, targets = [], []
+    for case in part.cases:
+        cells = [FORMATS[case], millis(trip_time(part, case, "pytorch"))]
+        for server in SERVERS:
+            targets.append(trip_target(part, case, server))
+            cells += [millis(trip_time(part, case, server)), targets[-1].cell()]
+        rows.append(cells)
+    return Section([table(header, rows)], [load_table(part, FORMATS.__getitem__)], targets)
+
+
+def headline(part: Part) -> str:
+    def cell(case: str, server: str) -> str:
+        times = trip_target(part, case, server).measured
+        return f"{millis(trip_time(part, case, server))} ({number(times)})"
+
+    header = ["Median ms (over PyTorch's)", *(f"{FORMATS[case]} tables" for case in part.cases)]
+    local = (millis(trip_time(part, case, "pytorch")) for case in part.cases)
+    rows = [["PyTorch in process, on one thread", *local]]
+    rows += [[name, *(cell(case, it) for case in part.cases)] for it, name in SERVERS.items()]
+    return f"{table(header, rows)}\n\nMeasured on {part.hardware.partition(',')[0]}."
