@@ -17,7 +17,11 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 SCHEMA = HERE.parents[1] / "proto/tensorsplice/v1/tensorsplice.proto"
-SCENARIOS = sorted(path.stem for path in HERE.glob("*.toml"))
+# Each scenario's tags, by its name.
+SCENARIOS = {
+    path.stem: tomllib.loads(path.read_text())["tags"] for path in sorted(HERE.glob("*.toml"))
+}
+USUAL = [name for name, tags in SCENARIOS.items() if "optional" not in tags]
 REQUEST_COUNT = re.compile(r'^tensorsplice_requests_total\{.*code="(\w+)".*\} (\d+)$', re.MULTILINE)
 
 
@@ -26,7 +30,8 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, epilog="Arguments after -- go to ghz: -- --total 100 --concurrency 4"
     )
     add = parser.add_argument
-    add("scenarios", nargs="*", metavar="SCENARIO", help=f"of {', '.join(SCENARIOS)}; default all")
+    choices = f"of {', '.join(SCENARIOS)}; default {', '.join(USUAL)}"
+    add("scenarios", nargs="*", metavar="SCENARIO", help=choices)
     add("--server", default="127.0.0.1:50051", metavar="HOST:PORT", help="default %(default)s")
     add(
         "--metrics",
@@ -37,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--schema", action="store_true", help="read the .proto file rather than use reflection")
     add("--binary", default="tensorsplice", help="the program that makes the payloads")
-    add("--ids-below", metavar="N", help="the bound on the ranking scenario's ids")
+    add("--ids-below", metavar="N", help="the bound on the ranking and pooled scenarios' ids")
     # Not ghz's own --max-duration, which in 0.121 makes it ignore --total.
     add("--time-limit", type=int, default=300, metavar="SECONDS", help="for each; default 300")
     words = sys.argv[1:]
@@ -83,8 +88,8 @@ def run_ghz(scenario: Path, tags: dict[str, str], arguments: argparse.Namespace)
         payload = [arguments.binary, "payload", tags["payload"], "-o", file]
         if "stream" in tags:
             payload += ["--stream", tags["stream"]]
-        if arguments.ids_below:
-            payload += ["--ids-below", arguments.ids_below]
+        if ids_below := arguments.ids_below or tags.get("ids-below"):
+            payload += ["--ids-below", ids_below]
         call(payload, arguments.time_limit)
         ghz = ["ghz", "--config", str(scenario), "--binary-file", file, "--format", "json"]
         if arguments.schema:
@@ -94,8 +99,7 @@ def run_ghz(scenario: Path, tags: dict[str, str], arguments: argparse.Namespace)
 
 def measure(name: str, arguments: argparse.Namespace) -> bool:
     """Prints one scenario's row, and says whether all its requests succeeded."""
-    scenario = HERE / f"{name}.toml"
-    tags = tomllib.loads(scenario.read_text())["tags"]
+    scenario, tags = HERE / f"{name}.toml", SCENARIOS[name]
     before = requests_by_code(arguments.metrics or [])
     report = json.loads(run_ghz(scenario, tags, arguments))
     counted = requests_by_code(arguments.metrics or []) - before
@@ -127,7 +131,7 @@ def main() -> int:
     arguments = parse_arguments()
     print("| Scenario | Calls at once | Requests | Requests/s | p50, ms | p99, ms | Failed |")
     print("|---|--:|--:|--:|--:|--:|--:|", flush=True)
-    passed = [measure(name, arguments) for name in arguments.scenarios or SCENARIOS]
+    passed = [measure(name, arguments) for name in arguments.scenarios or USUAL]
     return 0 if all(passed) else 1
 
 

@@ -1,5 +1,6 @@
 """Fixtures that several of the deployment checks share."""
 
+import shutil
 import sys
 
 import pytest
@@ -18,6 +19,16 @@ def catalog(tmp_path_factory):
     tables = tmp_path_factory.mktemp("tables")
     run(sys.executable, ROOT / "examples/make_tables.py", tables, "--rows", TABLE_ROWS)
     return ["--tables", tables, "--recipes", ROOT / "examples/recipes"]
+
+
+@pytest.fixture(scope="session")
+def pooled_catalog(tmp_path_factory, catalog):
+    """The same, with the pooled job's recipe and small tables too."""
+    home = tmp_path_factory.mktemp("pooled")
+    tables = shutil.copytree(catalog[1], home / "tables")
+    recipes = shutil.copytree(catalog[3], home / "recipes")
+    run(sys.executable, ROOT / "examples/make_pooled.py", tables, recipes, "--rows", TABLE_ROWS)
+    return ["--tables", tables, "--recipes", recipes]
 
 
 @pytest.fixture(scope="session")

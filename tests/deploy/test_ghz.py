@@ -7,6 +7,7 @@ from programs import BINARY, DEPLOY, PATIENCE_SECONDS, TABLE_ROWS, Server, need,
 
 CALLS = 32
 AUTHORS = TABLE_ROWS // 2
+POOLED_OUTPUT_BYTES = 256 * 1677 * 4
 REQUESTS = {
     "large": CALLS,
     "medium": CALLS,
@@ -30,12 +31,20 @@ def run_scenarios(server, *arguments, check=True):
 
 
 @pytest.mark.parametrize("flags", [[], ["--schema"]], ids=["reflection", "schema"])
-def test_every_scenario_runs_with_no_errors(processes, catalog, flags):
+def test_every_usual_scenario_runs_with_no_errors(processes, catalog, flags):
     server = Server(processes, "--device", "cpu", *catalog)
     _, table = run_scenarios(server, *flags)
     assert table == {name: (count, 0) for name, count in REQUESTS.items()}
     assert server.requests() == sum(REQUESTS.values())
     assert total(server.page(), "tensorsplice_missing_ids_total") == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--schema"]], ids=["reflection", "schema"])
+def test_the_pooled_scenario_runs_when_named(processes, pooled_catalog, flags):
+    server = Server(processes, "--device", "cpu", *pooled_catalog)
+    _, table = run_scenarios(server, "pooled", *flags)
+    assert table == {"pooled": (CALLS, 0)}
+    assert total(server.page(), "tensorsplice_moved_bytes_total") == CALLS * POOLED_OUTPUT_BYTES
 
 
 def test_failed_calls_fail_the_script(processes):

@@ -58,11 +58,11 @@ class Prometheus:
 
 
 @pytest.fixture(scope="module")
-def prometheus(tmp_path_factory, catalog, stand_in):
+def prometheus(tmp_path_factory, pooled_catalog, stand_in):
     """Has scraped requests on the CPU and the stand-in GPU, missing ids and errors."""
     need("prometheus")
     with Processes() as processes:
-        flags = ["--gpu-tables", "*", "--max-message-size", "1MiB", *catalog]
+        flags = ["--gpu-tables", "*", "--max-message-size", "4MiB", *pooled_catalog]
         server = Server(processes, *flags, env=stand_in)
         prometheus = Prometheus(processes, tmp_path_factory.mktemp("prometheus"), server)
         load = [BINARY, "load", "--server", server.address, "--count", 40, "--scenario"]
@@ -70,6 +70,7 @@ def prometheus(tmp_path_factory, catalog, stand_in):
         for _ in range(2):
             for scenario in (["small"], ["small", "--stream"], ["medium"], ["ranking"]):
                 run(*load, *scenario)
+            run(BINARY, "load", "--server", server.address, "--count", 2, "--scenario", "pooled")
             assert run(*load, "large", "--concurrency", 1, check=False).returncode != 0
             prometheus.await_scrape()
         prometheus.await_rules()
