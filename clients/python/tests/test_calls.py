@@ -50,7 +50,7 @@ def test_stats_count_the_ids_that_gave_zeros(client):
 def test_a_misspelt_option_or_choice_is_refused(client):
     with pytest.raises(TypeError, match="'axes'"):
         client.concat([[1]], axes=0)
-    with pytest.raises(ValueError, match=r"one of \['refuse', 'zero'\]"):
+    with pytest.raises(ValueError, match=r"one of \['refuse', 'zero', 'row', 'skip'\]"):
         client.gather_rows([1], [0], missing="zeros")
 
 

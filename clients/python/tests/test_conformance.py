@@ -20,7 +20,12 @@ CASES = [
     for line in path.read_text().splitlines()
 ]
 LISTS = {"concat", "stack", "sequence_concat"}
-PAIRS = {"gather_rows", "scatter_rows", "repeat_rows", "sequence_unpad"}
+# How many tensors the other methods take, where that is not one.
+COUNTS = {
+    "embedding_bag": (2, 3),
+    **dict.fromkeys(["gather_rows", "scatter_rows", "repeat_rows", "sequence_unpad"], (2,)),
+}
+REQUIRED = {"embedding_bag": "pool", "sequence_pool": "pool", "cast": "dtype"}
 
 
 class Inexpressible(Exception):
@@ -69,13 +74,19 @@ def arguments(case):
     tensors = list(map(build, case["request"].get("inputs", [])))
     if kind in LISTS:
         tensors = [tensors]
-    elif len(tensors) != 1 + (kind in PAIRS):
+    elif len(tensors) not in COUNTS.get(kind, (1,)):
         raise Inexpressible("another number of inputs than the method takes")
+    if kind in REQUIRED and REQUIRED[kind] not in given:
+        raise Inexpressible("no value for a parameter that the method requires")
+    if "missing_row" in given and given.get("missing") != "MISSING_ROW":
+        raise Inexpressible("a missing_row without MISSING_ROW")
     convert = {
         "output_layout": word,
         "missing": word,
         "truncate": word,
-        "pad_value": base64.b64decode,
+        "pool": word,
+        "dtype": word,
+        "pad_value": base64.b64decode if kind == "sequence_pad" else float,
         "like": lambda pieces: list(map(like, pieces)),
     }
     named = {key: convert.get(key, lambda same: same)(value) for key, value in given.items()}
@@ -127,12 +138,14 @@ def check(case, outcome):
 
 
 def test_only_malformed_requests_cannot_be_expressed():
-    assert len(CASES) == 1012
+    assert len(CASES) == 1235
     assert dict(CAUSES) == {
         "a shape and bytes that make no array": 31,
-        "another number of inputs than the method takes": 22,
+        "another number of inputs than the method takes": 26,
         "a layout on another rank than 4": 1,
         "batch_to_sequence with no LoD": 1,
+        "no value for a parameter that the method requires": 3,
+        "a missing_row without MISSING_ROW": 3,
     }
 
 

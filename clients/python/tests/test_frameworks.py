@@ -52,6 +52,32 @@ def test_a_torch_tensor_over_a_region_takes_an_output(client, torch):
         assert out.tolist() == VALUES.tolist()
 
 
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float64"])
+def test_a_torch_dtype_serves_as_a_dtype(client, torch, item, name):
+    dtype, expected = getattr(torch, name), np.dtype(name)
+    same(client.cast(VALUES, dtype), VALUES.astype(expected))
+    pooled = client.embedding_bag(ts.Table("item", torch.float16), [[3]], pool="max", dtype=dtype)
+    same(pooled, item[[3]].astype(np.float32).astype(expected))
+
+
+def test_a_torch_dtype_that_the_server_lacks_is_refused(torch):
+    with pytest.raises(TypeError, match=r"the dtype must be one of .*, but is qint8"):
+        ts.ops.cast([1], torch.qint8)
+
+
+def test_torch_tensors_serve_as_bags_weights_and_shapes(client, torch):
+    table = torch.nn.Parameter(torch.tensor(VALUES, dtype=torch.float32))
+    ids, weights = torch.tensor([[0, 1, 5]]), torch.tensor([[2.0, -1.0, 9.0]])
+    pooled = client.embedding_bag(table, ids, weights, pool="sum", padding_id=ids[0, 2])
+    same(pooled, np.float32([[-3, -2, -1]]))
+    same(client.reshape(VALUES, torch.Size([3, 2])), VALUES.reshape(3, 2))
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float64"])
+def test_a_paddle_dtype_serves_as_a_dtype(client, paddle, name):
+    same(client.cast(VALUES, getattr(paddle, name)), VALUES.astype(name))
+
+
 @pytest.mark.parametrize("name", ["float16", "float32", "bfloat16"])
 def test_paddle_tensors_in_any_state(client, paddle, name):
     x = paddle.to_tensor(VALUES, "float32", paddle.CPUPlace(), stop_gradient=False).astype(name)

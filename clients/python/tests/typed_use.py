@@ -17,6 +17,11 @@ def blocking(client: ts.Client, x: NDArray[np.float32]) -> NDArray[np.float32]:
     assert_type(next(outcomes), ts.Ragged | ts.Error)
     client.concat([x], axis="1")  # type: ignore[arg-type]
     client.concat([x], device="tpu")  # type: ignore[arg-type]
+    client.embedding_bag(x, [[0]], pool="mean", dtype=np.float16, missing_row=np.int64(0))
+    client.embedding_bag(x, [[0]])  # type: ignore[call-arg]
+    client.sequence_pool(x, "average")  # type: ignore[arg-type]
+    client.gather_rows(x, [0], missing="skip")  # type: ignore[arg-type]
+    client.reshape(ops.cast(x, "bfloat16"), x.shape)
     return client.concat([x, x], axis=1)
 
 

@@ -33,12 +33,30 @@ _NUMBERS = {
 
 def dtype_number(dtype: Dtype) -> int:
     if dtype not in _NUMBERS:
-        raise TypeError(f"the dtype must be one of {', '.join(DTYPE.numbers)}, but is {dtype}")
+        raise _unknown_dtype(dtype)
     return _NUMBERS[dtype]
+
+
+def _unknown_dtype(dtype: object) -> TypeError:
+    return TypeError(f"the dtype must be one of {', '.join(DTYPE.numbers)}, but is {dtype}")
 
 
 def wire_dtype(dtype: Dtype) -> Dtype:
     return DTYPES[dtype_number(dtype)]
+
+
+def as_dtype(value: Any) -> Dtype:
+    """The dtype that a name, or a dtype of NumPy, ml_dtypes, PyTorch or Paddle, stands for."""
+    if value is None:
+        # NumPy would take it for float64.
+        raise TypeError("a dtype must be given, but is None")
+    for framework in ("torch", "paddle"):
+        if isinstance(value, getattr(sys.modules.get(framework), "dtype", ())):
+            value = str(value).removeprefix(f"{framework}.")
+    try:
+        return wire_dtype(np.dtype(value))
+    except TypeError:
+        raise _unknown_dtype(value) from None
 
 
 def as_array(value: object) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
 
-from ._arrays import Array, Dtype, as_array, is_empty_list
+from ._arrays import DTYPES, Array, Dtype, as_array, as_dtype, is_empty_list
 from ._reports import Stats
 from ._schema import Message
 from ._tensors import InLayout, Ragged, Table, unwrap
@@ -17,9 +17,11 @@ Input: TypeAlias = Array | Ragged | InLayout | Table
 Operand: TypeAlias = "Input | Output"
 
 _MAX_OUTPUTS = 4096
-_INT64 = np.dtype(np.int64)
+_INT64: Dtype = np.dtype(np.int64)
+_FLOAT32: Dtype = np.dtype(np.float32)
 # The ops whose operands all have one dtype. Any other's second operand is integers.
 _JOINS = ("concat", "stack", "sequence_concat")
+_POOLS = ("embedding_bag", "sequence_pool")
 
 
 class _EmptyList(np.ndarray[Any, Any]):
@@ -49,6 +51,11 @@ class Step:
     @property
     def kind(self) -> str:
         return str(self.op.WhichOneof("kind"))
+
+    @property
+    def dtype(self) -> Dtype | None:
+        """The dtype that the op is told to give, if it is told one."""
+        return DTYPES.get(getattr(getattr(self.op, self.kind), "dtype", 0))
 
 
 @dataclass(frozen=True)
@@ -148,11 +155,13 @@ def dtype_of(operand: Operand) -> Dtype | None:
     while isinstance(operand, Output):
         if operand.is_bookkeeping:
             return _INT64
+        if operand.step.dtype is not None:
+            return operand.step.dtype
         if not operand.step.operands:
             return None
         operand = operand.step.operands[0]
     if isinstance(operand, Table):
-        return None if operand.dtype is None else np.dtype(operand.dtype)
+        return None if operand.dtype is None else as_dtype(operand.dtype)
     return unwrap(operand)[0].dtype
 
 
@@ -170,7 +179,14 @@ def make_step(op: Message, operands: Sequence[Operand], outputs: int | None) -> 
     """A step whose empty lists have the dtypes that their places need."""
     if not any(map(is_untyped, operands)):
         return Step(op, operands, outputs)
-    if op.WhichOneof("kind") in _JOINS:
+    kind = op.WhichOneof("kind")
+    if kind == "cast":
+        return Step(op, [_typed(operands[0], DTYPES[op.cast.dtype], {})], outputs)
+    if kind in _POOLS:
+        # The rows, and then the ids and weights of a bag.
+        places = zip(operands, (_FLOAT32, _INT64, _FLOAT32), strict=False)
+        return Step(op, [_typed(each, needed, {}) for each, needed in places], outputs)
+    if kind in _JOINS:
         dtypes = (dtype_of(each) for each in operands if not is_untyped(each))
         if (dtype := next((each for each in dtypes if each is not None), None)) is not None:
             operands = [_typed(each, dtype, {}) for each in operands]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from ._schema import DEVICE, DTYPE, LAYOUT, Message
+from ._schema import DEVICE, DTYPE, ENCODING, LAYOUT, Message
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class TableInfo:
     shape: tuple[int, ...]
     keyed: bool
     device: str
+    # None unless the table is quantised.
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
@@ -82,12 +84,15 @@ def read_description(reply: Message) -> Description:
         DeviceInfo(DEVICE.name(d.device), d.name, d.description, d.workers) for d in reply.devices
     )
     limits = Limits(*(getattr(reply.limits, field.name) for field in fields(Limits)))
-    tables = {
-        t.name: TableInfo(DTYPE.name(t.dtype), tuple(t.shape), t.keyed, DEVICE.name(t.device))
-        for t in reply.tables
-    }
+    tables = {table.name: _read_table(table) for table in reply.tables}
     recipes = {recipe.name: _read_recipe(recipe) for recipe in reply.recipes}
     return Description(reply.version, devices, limits, tables, recipes, reply.shared_memory)
+
+
+def _read_table(table: Message) -> TableInfo:
+    dtype, device = DTYPE.name(table.dtype), DEVICE.name(table.device)
+    encoding = ENCODING.name(table.encoding) if table.encoding else None
+    return TableInfo(dtype, tuple(table.shape), table.keyed, device, encoding)
 
 
 def _read_recipe(recipe: Message) -> RecipeInfo:

@@ -5,10 +5,9 @@ from itertools import chain
 from typing import Any
 
 import grpc
-import numpy as np
 
 from . import _schema, _wire
-from ._arrays import Array, as_array, bytes_of, dtype_number, is_wire_ready
+from ._arrays import Array, as_array, as_dtype, bytes_of, dtype_number, is_wire_ready
 from ._call import Call, Device, Input, is_untyped
 from ._errors import TooLarge
 from ._region import Region
@@ -53,7 +52,7 @@ class Request:
 
     def _encode_input(self, name: str, tensor: Input) -> tuple[bytes, memoryview]:
         if isinstance(tensor, Table):
-            dtype = 0 if tensor.dtype is None else dtype_number(np.dtype(tensor.dtype))
+            dtype = 0 if tensor.dtype is None else dtype_number(as_dtype(tensor.dtype))
             head = _schema.Tensor(name=name, dtype=dtype, table=tensor.name)
             return head.SerializeToString(), _NO_DATA
         array, fields = unwrap(tensor)

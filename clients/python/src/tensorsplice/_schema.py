@@ -46,8 +46,10 @@ class Enum:
 
 DEVICE = Enum("Device", "auto")
 DTYPE = Enum("Dtype")
+ENCODING = Enum("Encoding")
 LAYOUT = Enum("Layout", "row_major")
 MISSING = Enum("Missing", "refuse")
+POOL = Enum("Pool")
 TRUNCATE = Enum("Truncate", "refuse")
 
 DescribeResponse = _CLASSES["DescribeResponse"]

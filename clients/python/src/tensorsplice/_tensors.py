@@ -111,7 +111,7 @@ class Table:
     """A table that the server holds. If a `dtype` is given, the server checks it."""
 
     name: str
-    dtype: DTypeLike | None = None
+    dtype: object = None
 
 
 def unwrap(tensor: Array | Ragged | InLayout) -> tuple[Array, dict[str, Any]]:

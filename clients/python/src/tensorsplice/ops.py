@@ -7,10 +7,12 @@ Every function also takes `out`, `device`, `timeout` and `on_stats`.
 
 from collections.abc import Callable, Iterable, Mapping
 from operator import index as _integer
-from typing import Any, Literal, SupportsIndex, Unpack
+from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeAlias, Unpack
+
+import numpy as np
 
 from . import _schema
-from ._arrays import Array, pad_bytes
+from ._arrays import Array, as_array, as_dtype, dtype_number, pad_bytes
 from ._call import (
     Call,
     Device,
@@ -28,20 +30,26 @@ from ._tensors import Layout, Ragged, Result, Table, lod_field, make_lod, unwrap
 
 __all__ = [
     "batch_to_sequence",
+    "cast",
     "concat",
     "concat_grad",
+    "embedding_bag",
     "gather_rows",
     "program",
     "recipe",
     "repeat_rows",
+    "reshape",
     "scatter_rows",
     "sequence_concat",
     "sequence_pad",
+    "sequence_pool",
     "sequence_to_batch",
     "sequence_unpad",
     "split",
     "stack",
 ]
+
+Pool: TypeAlias = Literal["sum", "mean", "sqrt", "max", "first", "last"]
 
 
 def concat(
@@ -96,11 +104,46 @@ def gather_rows(
     table: object,
     index: object,
     *,
-    missing: Literal["refuse", "zero"] = "refuse",
+    missing: Literal["refuse", "zero", "row"] | None = None,
+    missing_row: SupportsIndex | None = None,
     **options: Unpack[Options],
 ) -> Call[Result]:
-    """Gives `table[index]`, with the index's LoD. Negative indices never wrap."""
-    return _op("gather_rows", [table, index], options, missing=_schema.MISSING.number(missing))
+    """Gives `table[index]`, with the index's LoD. Negative indices never wrap.
+
+    An id that the table lacks is refused, unless `missing` is "zero", or `missing_row` is the id of
+    a row to give in its place.
+    """
+    return _op("gather_rows", [table, index], options, **_missing(missing, missing_row))
+
+
+def embedding_bag(
+    table: object,
+    ids: object,
+    weights: object = None,
+    *,
+    pool: Pool,
+    dtype: object = None,
+    padding_id: SupportsIndex | None = None,
+    missing: Literal["refuse", "zero", "row", "skip"] | None = None,
+    missing_row: SupportsIndex | None = None,
+    **options: Unpack[Options],
+) -> Call[Result]:
+    """Pools the table's rows for each bag: a sequence of Ragged ids, or a row of [B, L] ids.
+
+    `weights` are float32, or a list, and go with "sum" only. `padding_id` is left out of its bags,
+    and with `missing="skip"` so is an id that the table lacks. An empty bag gives zeros.
+    """
+    if isinstance(weights, list | tuple):
+        # A list has no dtype of its own. Complex numbers are refused rather than cut.
+        weights = as_array(weights).astype(np.float32, casting="same_kind")
+    return _op(
+        "embedding_bag",
+        [table, ids] if weights is None else [table, ids, weights],
+        options,
+        padding_id=None if padding_id is None else _id("padding_id", padding_id),
+        **_pooling(pool, dtype),
+        **_missing(missing, missing_row),
+    )
 
 
 def scatter_rows(
@@ -167,6 +210,34 @@ def sequence_unpad(padded: object, lengths: object, **options: Unpack[Options]) 
     return _op("sequence_unpad", [padded, lengths], options)
 
 
+def sequence_pool(
+    sequences: object,
+    pool: Pool,
+    *,
+    dtype: object = None,
+    pad_value: float = 0.0,
+    **options: Unpack[Options],
+) -> Call[Result]:
+    """Pools each sequence of the last level into a row. An empty one gives `pad_value`."""
+    if not isinstance(pad_value, SupportsFloat):
+        raise TypeError(f"pad_value must be a number, but is {pad_value!r}")
+    parameters = _pooling(pool, dtype)
+    return _op("sequence_pool", [sequences], options, pad_value=float(pad_value), **parameters)
+
+
+def cast(tensor: object, dtype: object, **options: Unpack[Options]) -> Call[Result]:
+    """Converts the elements, with one rounding. Floats never become integers, nor integers wrap."""
+    return _op("cast", [tensor], options, dtype=dtype_number(as_dtype(dtype)))
+
+
+def reshape(
+    tensor: object, shape: SupportsIndex | Iterable[SupportsIndex], **options: Unpack[Options]
+) -> Call[Result]:
+    """Gives the elements another shape, in which one dim may be -1. The LoD stays if dim 0 does."""
+    dims = shape if isinstance(shape, Iterable) else [shape]
+    return _op("reshape", [tensor], options, shape=list(map(_integer, dims)))
+
+
 def program(outputs: Mapping[str, object], **options: Unpack[Options]) -> Call[dict[str, Result]]:
     """Runs, as one fused request, every op that these outputs come from."""
     keys, operands = list(outputs), list(map(as_operand, outputs.values()))
@@ -205,6 +276,29 @@ def _op(
     getattr(op, kind).SetInParent()
     step = make_step(op, list(map(as_operand, tensors)), outputs)
     return Call(step, lambda _, values: values[0] if outputs is None else tuple(values), options)
+
+
+def _pooling(pool: Pool, dtype: object) -> dict[str, Any]:
+    number = 0 if dtype is None else dtype_number(as_dtype(dtype))
+    return {"pool": _schema.POOL.number(pool), "dtype": number}
+
+
+def _missing(missing: str | None, missing_row: SupportsIndex | None) -> dict[str, Any]:
+    if missing_row is None:
+        return {"missing": _schema.MISSING.number(missing)}
+    # The server could not tell a stray missing_row of 0 from none.
+    if missing not in (None, "row"):
+        raise ValueError(f"missing_row is given, so missing must be 'row', but is {missing!r}")
+    row = _id("missing_row", missing_row)
+    return {"missing": _schema.MISSING.number("row"), "missing_row": row}
+
+
+def _id(name: str, value: SupportsIndex) -> int:
+    """An id as the int64 of the same bits, which is how a uint64 key travels."""
+    number = _integer(value)
+    if not -(2**63) <= number < 2**64:
+        raise ValueError(f"{name} must fit in 64 bits, but is {number}")
+    return number - 2**64 if number >= 2**63 else number
 
 
 def _like(value: object) -> dict[str, Any]:
