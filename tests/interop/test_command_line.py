@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import pty
+import re
 import subprocess
 
 import ml_dtypes
@@ -82,6 +83,122 @@ def test_run_takes_parameters_and_lods(tool, where):
     assert_holds("u__offsets.npy", np.int64([0, 1, 3]))
     tool("run", "sequence_concat", "u.npy", "u__offsets.npy", "u.npy", "-o", "twice.npy", *where)
     assert_holds("twice.npy", rows[[0, 0, 3, 4, 3, 4]])
+
+
+@pytest.fixture
+def table(tool):
+    """Saves a table, and bags of which the last has an id that it lacks."""
+    np.save("table.npy", rows := np.float16([[1, 2], [3, 4], [5, 6]]))
+    np.save("ids.npy", np.int32([0, 2, 1, 7]))
+    np.save("ids__lengths.npy", np.int64([2, 0, 2]))
+    return rows
+
+
+def with_parameters(parameters):
+    return [word for each in parameters.split() for word in ("-p", each)]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "expected"),
+    [
+        ("pool=sum missing=zero", np.float16([[6, 8], [0, 0], [3, 4]])),
+        ("pool=mean missing=skip dtype=float32", np.float32([[3, 4], [0, 0], [3, 4]])),
+        ("pool=mean missing_row=0", np.float16([[3, 4], [0, 0], [2, 3]])),
+        ("pool=max missing=row missing_row=2", np.float16([[5, 6], [0, 0], [5, 6]])),
+        ("pool=last padding_id=7", np.float16([[5, 6], [0, 0], [3, 4]])),
+        ("pool=first padding_id=0 missing=skip", np.float16([[5, 6], [0, 0], [3, 4]])),
+    ],
+)
+def test_run_pools_bags(tool, where, table, parameters, expected):
+    files = ["table.npy", "ids.npy", "ids__lengths.npy", "-o", "out.npy"]
+    tool("run", "embedding_bag", *files, *with_parameters(parameters), *where)
+    assert_holds("out.npy", expected)
+
+
+def test_run_takes_weights_and_a_default_row(tool, where, table):
+    np.save("weights.npy", np.float32([2, 1, 0.5, 1]))
+    files = ["table.npy", "ids.npy", "ids__lengths.npy", "-o", "out.npy", *where]
+    tool("run", "embedding_bag", *files, "weights.npy", *with_parameters("pool=sum padding_id=7"))
+    assert_holds("out.npy", np.float16([[7, 10], [0, 0], [1.5, 2]]))
+    for row in (0, 2):
+        tool("run", "gather_rows", *files, "-p", f"missing_row={row}")
+        assert_holds("out.npy", table[[0, 2, 1, row]])
+
+
+def test_run_pools_sequences_casts_and_reshapes(tool, where, table):
+    np.save("table__lengths0.npy", np.int64([2, 1]))
+    np.save("table__lengths1.npy", np.int64([2, 0, 1]))
+    files = ["table.npy", "table__lengths0.npy", "table__lengths1.npy", "-o", "out.npy", *where]
+    tool("run", "sequence_pool", *files, *with_parameters("pool=mean pad_value=-1.5 dtype=float64"))
+    assert_holds("out.npy", np.float64([[2, 3], [-1.5, -1.5], [5, 6]]))
+    assert_holds("out__offsets.npy", np.int64([0, 2, 3]))
+    tool("run", "cast", *files, "-p", "dtype=float32")
+    assert_holds("out.npy", table.astype(np.float32))
+    assert_holds("out__offsets1.npy", np.int64([0, 2, 2, 3]))
+    for text, shape in [("-1", [6]), ("6", [6]), ("2,-1,1", [2, 3, 1])]:
+        tool("run", "reshape", "table.npy", "-p", f"shape={text}", "-o", "out.npy", *where)
+        assert_holds("out.npy", table.reshape(shape))
+
+
+@pytest.mark.parametrize(
+    ("op", "parameters", "words"),
+    [
+        ("embedding_bag", "", "pool must be given"),
+        ("embedding_bag", "pool=average", "mean"),
+        ("embedding_bag", "pool=sum", "has 7 at position 3"),
+        ("embedding_bag", "pool=sum missing=zero missing_row=0", "missing must be row"),
+        ("embedding_bag", "pool=sum missing=zero dtype=int32", "but is int32"),
+        ("gather_rows", "missing=skip", "skip"),
+        ("gather_rows", "missing_row=3", "missing_row is 3"),
+    ],
+)
+def test_a_mistake_in_a_lookup_is_named(tool, where, table, op, parameters, words):
+    files = ["table.npy", "ids.npy", "ids__lengths.npy", "-o", "out.npy", *where]
+    assert words in tool("run", op, *files, *with_parameters(parameters), succeeds=False)
+
+
+def test_a_quantised_table_is_described_and_pooled(tool, tmp_path, table):
+    (tmp_path / "tables").mkdir()
+    # Each row spans 15 steps of 1, so int4 holds it exactly.
+    np.save("item.npy", rows := np.float32([[0, 15, 3, 4], [1, 2, 16, 9], [-5, 10, 0, 0]]))
+    tool("quantize", "item.npy", "--encoding", "int4_rowwise", "-o", "tables/item.safetensors")
+    bags = ["ids.npy", "ids__lengths.npy", *with_parameters("pool=sum missing=skip")]
+    with serve("127.0.0.1:0", "--tables", "tables") as server:
+        remote = ["--server", server.address]
+        for flags in (["--tables", "tables"], remote):
+            tool("run", "embedding_bag", "table:item", *bags, "-o", "out.npy", *flags)
+            assert_holds("out.npy", np.float32([rows[0] + rows[2], [0] * 4, rows[1]]))
+        assert re.search(r"table item: float32 \[3, 4\].*int4_rowwise", tool("describe", *remote))
+        (described,) = json.loads(tool("describe", "--json", *remote))["tables"]
+        assert "int4_rowwise" in described["encoding"].lower()
+    as_a_file = ["tables/item.safetensors", *bags, "-o", "out.npy"]
+    assert "table:" in tool("run", "embedding_bag", *as_a_file, succeeds=False)
+
+
+def test_a_recipe_comes_before_an_op_of_its_name(tool, tmp_path, table):
+    (tmp_path / "recipes").mkdir()
+    (tmp_path / "recipes/stack.toml").write_text("""
+        version = 1
+        inputs = [{ name = "table", dtype = "float16", shape = [-1, 2] }]
+        outputs = ["twice"]
+        steps = [{ op = "concat", inputs = ["table", "table"], outputs = ["twice"] }]
+    """)
+    with serve("127.0.0.1:0", "--recipes", "recipes") as server:
+        for flags in (["--recipes", "recipes"], ["--server", server.address]):
+            for words, expected in [
+                (["stack"], np.tile(table, (2, 1))),
+                (["op:stack"], table[None]),
+                (["recipe:stack"], np.tile(table, (2, 1))),
+                (["stack", "-p", "axis=1"], table[:, None]),
+                (["op:stack", "-p", "axis=2"], table[..., None]),
+                (["concat"], table),
+            ]:
+                tool("run", *words, "table.npy", "-o", "out.npy", *flags)
+                assert_holds("out.npy", expected)
+            files = ["table.npy", "-o", "out.npy", *flags]
+            assert "no recipe" in tool("run", "recipe:concat", *files, succeeds=False)
+            said = tool("run", "recipe:stack", "-p", "axis=1", *files, succeeds=False)
+            assert "parameters" in said
 
 
 def test_a_files_lod_stays_its_own_and_numbers_in_names_sort_as_numbers(tool):

@@ -20,6 +20,7 @@ from servers import PATIENCE_SECONDS, ROOT, serve
 
 RNG = np.random.default_rng(1)
 ITEM, AUTHOR = (RNG.standard_normal(shape).astype(np.float16) for shape in [(99, 128), (99, 64)])
+SMALL = np.float32([[1, 2], [3, 4], [5, 6]])
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,10 @@ def inputs(**arrays):
         )
         for name, array in arrays.items()
     ]
+
+
+def assert_same(result, expected, name="y0"):
+    np.testing.assert_array_equal(result.as_numpy(name), expected, strict=True)
 
 
 def ranking():
@@ -85,6 +90,123 @@ def test_lods_travel_as_tensors_both_ways(client):
     assert client.infer("concat_grad", given).as_numpy("y1__offsets").tolist() == [0, 3]
 
 
+def test_embedding_bag_takes_its_bags_as_a_lod_or_a_matrix(client):
+    ids, rows = np.int64([4, 5, 6, 7]), ITEM.astype(np.float32)
+    parameters = {"x0__table": "item", "pool": "mean"}
+    given = inputs(x1=ids, x1__offsets=np.int32([0, 2, 2, 4]))
+    means = np.stack([(rows[4] + rows[5]) / 2, np.zeros_like(rows[0]), (rows[6] + rows[7]) / 2])
+    assert_same(client.infer("embedding_bag", given, parameters=parameters), means.astype("f2"))
+    for dtype in ("FP32", "float32"):
+        result = client.infer("embedding_bag", given, parameters=parameters | {"dtype": dtype})
+        assert_same(result, means)
+    result = client.infer("embedding_bag", inputs(x1=ids.reshape(2, 2)), parameters=parameters)
+    assert_same(result, means[[0, 2]].astype("f2"))
+
+
+def test_embedding_bag_takes_weights_and_keeps_outer_levels(client):
+    given = inputs(
+        x0=SMALL,
+        x1=np.int32([0, 2, 1, 0]),
+        x1__lengths0=np.int64([2, 1]),
+        x1__lengths1=np.int64([2, 0, 2]),
+        x2=np.float32([9, 2, 0.5, 9]),
+    )
+    result = client.infer("embedding_bag", given, parameters={"pool": "sum", "padding_id": 0})
+    assert_same(result, np.float32([[10, 12], [0, 0], [1.5, 2]]))
+    assert result.as_numpy("y0__offsets").tolist() == [0, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("model", "parameters", "expected"),
+    [
+        ("gather_rows", {"missing_row": 0}, [[[3, 4], [1, 2]]]),
+        ("gather_rows", {"missing": "row", "missing_row": 2}, [[[3, 4], [5, 6]]]),
+        ("embedding_bag", {"pool": "mean", "missing_row": 0}, [[2, 3]]),
+        ("embedding_bag", {"pool": "mean", "missing": "zero"}, [[1.5, 2]]),
+        ("embedding_bag", {"pool": "mean", "missing": "skip"}, [[3, 4]]),
+    ],
+)
+def test_an_absent_id_is_treated_as_told_and_counted(client, model, parameters, expected):
+    result = client.infer(model, inputs(x0=SMALL, x1=np.int64([[1, 7]])), parameters=parameters)
+    assert_same(result, np.float32(expected))
+    assert result.get_response().parameters["missing_ids"].int64_param == 1
+
+
+@pytest.mark.parametrize("pad_value", [-2, -2.5, "-inf"])
+def test_sequence_pool_takes_a_pad_value_of_any_kind(client, pad_value):
+    parameters = {"pool": "max", "pad_value": pad_value, "dtype": "FP16"}
+    given = inputs(x0=SMALL, x0__lengths=np.int64([2, 0, 1]))
+    result = client.infer("sequence_pool", given, parameters=parameters)
+    assert_same(result, np.float16([[3, 4], [float(pad_value)] * 2, [5, 6]]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "datatype", "expected"),
+    [
+        ("FP16", "FP16", np.float16([1, 300])),
+        ("float64", "FP64", np.float64([1, 300])),
+        ("BF16", "BF16", np.uint16([0x3F80, 0x4396])),
+        ("bfloat16", "BF16", np.uint16([0x3F80, 0x4396])),
+        ("INT16", "INT16", np.int16([1, 300])),
+    ],
+)
+def test_cast_takes_either_spelling_of_a_dtype(client, dtype, datatype, expected):
+    result = client.infer("cast", inputs(x0=np.int64([1, 300])), parameters={"dtype": dtype})
+    assert result.get_output("y0").datatype == datatype
+    assert result.get_response().raw_output_contents == [expected.tobytes()]
+
+
+def test_reshape_takes_its_shape_as_an_input(client):
+    given = inputs(x0=SMALL, x0__lengths=np.int64([1, 2]))
+    result = client.infer("reshape", given + inputs(shape=np.int64([3, -1, 1])))
+    assert_same(result, SMALL[..., None])
+    assert result.as_numpy("y0__offsets").tolist() == [0, 1, 3]
+    result = client.infer("reshape", given + inputs(shape=np.int32([-1])))
+    assert_same(result, SMALL.reshape(-1))
+    assert result.as_numpy("y0__offsets") is None
+
+
+@pytest.mark.parametrize(
+    ("model", "parameters", "words"),
+    [
+        ("embedding_bag", {}, "pool must be given, as one of sum, mean"),
+        ("embedding_bag", {"mode": "sum"}, "did you mean pool"),
+        ("embedding_bag", {"pool": "sum", "padding_idx": 0}, "did you mean padding_id"),
+        ("embedding_bag", {"pool": "average"}, "pool.*mean"),
+        ("embedding_bag", {"pool": "sum", "dtype": "FP33"}, "dtype.*float32"),
+        ("embedding_bag", {"pool": "sum", "dtype": "INT32"}, "but is int32"),
+        ("embedding_bag", {"pool": "sum", "missing_row": 3}, "missing_row is 3"),
+        ("gather_rows", {"missing": "zero", "missing_row": 0}, "missing must be row"),
+        ("gather_rows", {"missing": "skip"}, "skip"),
+        ("sequence_pool", {"pool": "sum"}, "must have a LoD"),
+        ("cast", {}, "needs dtype"),
+        ("cast", {"dtype": "INT64"}, "never made int64"),
+        ("reshape", {}, "needs shape"),
+    ],
+)
+def test_mistakes_in_lookups_pools_and_casts_are_named(client, model, parameters, words):
+    ids = inputs(x1=np.int64([[0]])) if model in ("embedding_bag", "gather_rows") else []
+    with pytest.raises(InferenceServerException, match=f"INVALID_ARGUMENT.*{words}"):
+        client.infer(model, inputs(x0=SMALL) + ids, parameters=parameters)
+
+
+def test_a_recipe_comes_before_an_op_of_its_name(tmp_path):
+    (tmp_path / "cast.toml").write_text("""
+        version = 1
+        inputs = [{ name = "x", dtype = "float32", shape = [-1, 2] }]
+        outputs = ["twice"]
+        steps = [{ op = "concat", inputs = ["x", "x"], outputs = ["twice"] }]
+    """)
+    with (
+        serve("127.0.0.1:0", "--recipes", tmp_path) as server,
+        triton.InferenceServerClient(server.address) as client,
+    ):
+        assert_same(client.infer("cast", inputs(x=SMALL)), np.tile(SMALL, (2, 1)), "twice")
+        assert [each.name for each in client.get_model_metadata("cast").inputs] == ["x"]
+        assert [each.name for each in client.get_model_config("cast").config.output] == ["twice"]
+        assert [each.name for each in client.get_model_repository_index().models].count("cast") == 1
+
+
 def test_other_tools_parameters_are_ignored_and_requests_may_be_compressed(client):
     (arrays, expected), theirs = ranking(), {"content_type": "np", "traceparent": "00"}
     result = client.infer("ranking", inputs(**arrays), parameters=theirs)
@@ -122,7 +244,7 @@ def test_the_ranking_recipe_is_a_model(client):
     config = client.get_model_config("histories").config
     assert [each.name for each in config.input] == ["item_ids", "item_ids__offsets"]
     assert list(config.output[0].dims) == [-1, 100, 128]
-    assert len(client.get_model_repository_index().models) == 14
+    assert len(client.get_model_repository_index().models) == 18
 
 
 def test_a_stream_answers_in_order_and_outlives_a_failure(client):
