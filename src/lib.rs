@@ -17,6 +17,7 @@ mod memory;
 mod metrics;
 mod op;
 mod plan;
+mod prefetch;
 mod scheduler;
 mod selftest;
 mod server;

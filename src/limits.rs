@@ -6,6 +6,13 @@ pub const MAX_INPUTS: usize = 4096;
 pub const MAX_OUTPUTS: usize = 4096;
 pub const MAX_STEPS: usize = 256;
 
+/// The keys of one table, whose index holds a row's number in 32 bits.
+pub const MAX_KEYS: u64 = u32::MAX as u64;
+
+/// What the bags of one job may read. A few ids can name wide rows again and again, so the memory
+/// budget alone would not bound a job's time.
+pub const MAX_POOLED_BYTES: u64 = 64 << 30;
+
 /// The largest dim, row count or byte count: what an `int64` on the wire can say.
 pub const MAX_EXTENT: u64 = i64::MAX as u64;
 

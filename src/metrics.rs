@@ -52,7 +52,7 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
     describe_histogram!(REQUEST_DURATION, "From a request's arrival until its outcome is known.");
     describe_histogram!(QUEUE_DURATION, "From queueing a job until its batch starts.");
     describe_histogram!(BATCH_JOBS, "Jobs in each batch.");
-    describe_histogram!(KERNEL_DURATION, "Time that a job's copying took.");
+    describe_histogram!(KERNEL_DURATION, "Time that a job's copying, converting and pooling took.");
     describe_histogram!(TRANSFER_DURATION, "Time that a batch spent crossing to or from a GPU.");
     describe_counter!(REQUESTS, "Requests ended, each request on a stream counting as one.");
     describe_counter!(MOVED_BYTES, "Bytes that plans wrote.");

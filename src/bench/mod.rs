@@ -1,5 +1,6 @@
 //! Times the server's own primitives and workers, each run beside a plain copy of as many bytes.
 
+mod lookups;
 mod workload;
 
 use std::{
@@ -19,10 +20,10 @@ use crate::{
         cpu::{self, Cpu},
         cuda::{self, Gpu, GpuWorker},
     },
-    engine::{self, DeviceKind, Outputs, Request, prepare},
+    engine::{DeviceKind, Outputs, Request, lone_stage, prepare},
     error,
     memory::{Buffer, Pool},
-    op::{Op, Stage},
+    op::Stage,
     plan::Primitive,
     scheduler::{Done, Job, MAX_BATCH_JOBS, Owner, Workers},
     selftest::{compare, generate::Generator},
@@ -135,13 +136,12 @@ impl<'a, T> Batch<'a, T> {
         backend: &impl Backend<Tuning = T>,
     ) -> Result<Self> {
         let request = workload.request(sources[0].clone(), &mut generator)?;
-        let outline = op_of(&request).check(&Tensor::borrowed(&request.inputs))?;
-        let bytes =
-            outline.outputs.iter().fold(0u64, |sum, output| sum.saturating_add(output.bytes()));
+        let Stage { key, outputs, .. } = stage_of(request, &Pool::new(0))?;
+        let bytes = outputs.iter().fold(0u64, |sum, output| sum.saturating_add(output.bytes()));
         ensure!(bytes > 0, "it moves no bytes");
-        workload::check_room(bytes.saturating_mul(workload.batch as u64))?;
-        let primitive =
-            Arc::new(Primitive::new(outline.key.lower(), |pattern| backend.tune(pattern)));
+        // Each is held by its job and by the reference, and the plain copy has two sides.
+        workload::check_room(bytes.saturating_mul(4 * workload.batch as u64))?;
+        let primitive = Arc::new(Primitive::new(key.lower(), |pattern| backend.tune(pattern)));
         Ok(Self { workload, generator, sources, primitive, buffers: Vec::new() })
     }
 
@@ -154,7 +154,7 @@ impl<'a, T> Batch<'a, T> {
         let (copies, pool, start) = (requests.clone(), Pool::new(0), Instant::now());
         let (mut works, mut outputs) = (Vec::new(), Vec::new());
         for request in copies {
-            let stage = Stage::unmetered(op_of(&request), &request.inputs)?;
+            let stage = stage_of(request, &pool)?;
             let allocate = |bytes| {
                 self.buffers
                     .pop()
@@ -169,9 +169,8 @@ impl<'a, T> Batch<'a, T> {
     }
 }
 
-fn op_of(request: &Request) -> &Op {
-    let engine::Computation::Op(op) = &request.work else { unreachable!("a workload is one op") };
-    op
+fn stage_of(request: Request, pool: &Arc<Pool>) -> Result<Stage> {
+    lone_stage(request, pool)?.context("it is too large to be one job")
 }
 
 fn check_results(requests: &[Request], outputs: Vec<Outputs>, buffers: &[Buffer]) -> Result<()> {

@@ -4,13 +4,14 @@ use anyhow::{Result, ensure};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::lookups;
 use crate::{
     engine::Request,
     limits::MAX_INPUTS,
     memory::{Pool, system},
     op::{self, Missing, Op, PadValue, Pieces, Truncate},
     selftest::generate::{Generator, integers, one_level, request},
-    tensor::{Dtype, Layout, Shape, Spec, Tensor},
+    tensor::{Dtype, Layout, Shape, Spec, Tensor, product},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
@@ -23,6 +24,8 @@ enum Kind {
     RepeatRows,
     SequenceToBatch,
     SequencePad,
+    /// The pooled job.
+    EmbeddingBag,
 }
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -30,19 +33,25 @@ enum Kind {
 pub struct Workload {
     pub name: String,
     op: Kind,
+    /// The pooled job also takes an encoding.
     dtype: String,
     #[serde(default)]
     axis: i64,
-    /// A concat's inputs, a split's outputs, or a row op's one source.
+    /// A concat's inputs, a split's outputs, the pooled job's tables, or a row op's one source.
     pieces: Vec<Vec<i64>>,
     #[serde(default = "one")]
     repeat: usize,
     #[serde(default)]
     layout: Layout,
     output_layout: Option<Layout>,
-    /// The rows gathered, the times that each row is repeated, or the longest sequence.
+    /// The rows gathered, the times that each row is repeated, or the longest sequence or bag.
     #[serde(default)]
     rows: u32,
+    /// The pooled job's bags for each table, and its columns of dense features.
+    #[serde(default)]
+    bags: u32,
+    #[serde(default)]
+    dense: u32,
     /// How many such requests run as one batch.
     #[serde(default = "one")]
     pub batch: usize,
@@ -64,6 +73,9 @@ impl Workload {
         let specs = self.source_specs()?;
         let bytes = specs.iter().fold(0u64, |sum, spec| sum.saturating_add(spec.bytes()));
         check_room(bytes.saturating_mul(self.batch as u64))?;
+        if self.op == Kind::EmbeddingBag {
+            return specs.into_iter().map(|spec| lookups::table(spec, generator)).collect();
+        }
         let mut buffer = Pool::new(0).take(bytes as usize)?;
         generator.rng.fill(&mut buffer);
         let mut data = Bytes::from_owner(buffer);
@@ -89,6 +101,10 @@ impl Workload {
     }
 
     fn source_specs(&self) -> Result<Vec<Spec>> {
+        if self.op == Kind::EmbeddingBag {
+            let shapes = self.shapes()?.into_iter();
+            return shapes.map(|shape| lookups::table_spec(&self.dtype, shape)).collect();
+        }
         let dtype = Dtype::from_name(&self.dtype)?;
         let specs: Vec<Spec> = self
             .shapes()?
@@ -118,6 +134,15 @@ impl Workload {
             "it needs a positive \"rows\""
         );
         let op = match self.op {
+            Kind::EmbeddingBag => {
+                let most_ids = product(&[self.bags.into(), self.rows.into(), inputs.len() as u64]);
+                check_room(most_ids.saturating_mul(8).max(product(&[
+                    self.bags.into(),
+                    self.dense.into(),
+                    4,
+                ])))?;
+                return lookups::request(inputs, (self.bags, self.rows, self.dense), generator);
+            }
             Kind::Concat => {
                 Op::Concat(op::Concat { axis: self.axis, output_layout: self.output_layout })
             }
@@ -165,12 +190,11 @@ impl Workload {
     }
 }
 
-/// A workload holds about five tensors of its size at once.
 pub fn check_room(bytes: u64) -> Result<()> {
     let available = system::available_bytes().unwrap_or(u64::MAX);
     ensure!(
-        bytes <= available / 5,
-        "it needs five times {bytes} bytes of memory, but {available} are available"
+        bytes <= available,
+        "it needs {bytes} more bytes of memory, but {available} are available"
     );
     Ok(())
 }

@@ -108,6 +108,12 @@ impl Snapshot {
             .chain(self.causes.absent[Kind::Recipe as usize].keys())
     }
 
+    /// Whether a file gives a recipe this name, whether or not it can run.
+    pub fn has_recipe(&self, name: &str) -> bool {
+        self.declaration(name).is_some()
+            || self.causes.absent[Kind::Recipe as usize].contains_key(name)
+    }
+
     /// In order of name, with those whose tables are not there.
     pub fn declarations(&self) -> impl Iterator<Item = (&String, &Arc<Recipe>)> {
         let runnable = self.recipes.iter().map(|(name, runnable)| (name, &runnable.recipe));

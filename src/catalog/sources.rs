@@ -16,11 +16,8 @@ use super::{
 };
 use crate::{
     error::quoted,
-    formats::{Contents, Entry, Format, TensorFile},
+    formats::{Contents, Entry, Format, KEYS_SUFFIX, TensorFile},
 };
-
-/// A tensor named `item.keys` has the ids of the rows of `item`.
-const KEYS: &str = ".keys";
 
 impl Content for Contents {
     const KIND: Kind = Kind::Table;
@@ -116,7 +113,7 @@ impl<'a> Sources<'a> {
             if let Some(set) = names::shard_set(file) {
                 *unknown.shards.entry(set).or_default() += 1;
             }
-            let mut claim = |name: &str, entry| match name.strip_suffix(KEYS) {
+            let mut claim = |name: &str, entry| match name.strip_suffix(KEYS_SUFFIX) {
                 Some(table) => {
                     claims.entry(table.into()).or_default().keys.push(Claim { file, entry })
                 }
@@ -130,9 +127,12 @@ impl<'a> Sources<'a> {
                 continue;
             };
             contents.entries.iter().for_each(|entry| claim(&entry.name, Some(entry)));
+            found
+                .warnings
+                .extend(contents.doubts.iter().map(|doubt| (file.clone(), doubt.clone())));
             for (name, why) in &contents.left_out {
                 // Keys that cannot be read must still keep their table from being served without them.
-                if name.ends_with(KEYS) {
+                if name.ends_with(KEYS_SUFFIX) {
                     claim(name, None);
                 }
                 found.warnings.push((file.clone(), format!("{} is left out: {why}", quoted(name))));
@@ -278,7 +278,7 @@ impl<'a> Sources<'a> {
                 return Err(self.fault(first.file, Level::Held, cause));
             }
         };
-        self.report_clashes(&format!("{name}{KEYS}"), chosen, &keys, found);
+        self.report_clashes(&format!("{name}{KEYS_SUFFIX}"), chosen, &keys, found);
         Ok(Some(chosen))
     }
 
@@ -307,7 +307,7 @@ impl<'a> Sources<'a> {
                 let cause = format_args!("{lacks}, though {} has its keys", file.display());
                 return Err(self.fault(&rows, level, cause));
             }
-            let (keys, rows) = (quoted(&format!("{name}{KEYS}")), quoted(name));
+            let (keys, rows) = (quoted(&format!("{name}{KEYS_SUFFIX}")), quoted(name));
             let warning =
                 format!("{keys} is left out: it is named as keys, but there is no {rows}");
             found.warnings.push(((*file).clone(), warning));
@@ -375,7 +375,7 @@ impl<'a> Sources<'a> {
         let is_recent = served.is_none() && self.folder.file(own).is_some_and(is_new);
         for other in &unknown.files {
             let may_have_keys = match sole_tensor(other) {
-                Some(tensor) => tensor.strip_suffix(KEYS) == Some(name),
+                Some(tensor) => tensor.strip_suffix(KEYS_SUFFIX) == Some(name),
                 None if names::family(other) == names::family(own) => other != own,
                 None if served.is_none() && other.to_string_lossy().contains("keys") => true,
                 None => is_recent && self.folder.is_copying(other),

@@ -76,7 +76,7 @@ fn split_name(argument: &Path) -> (Option<String>, &Path) {
 }
 
 /// Takes off `:TENSOR`, unless the whole is a file. A table's file is `table`.
-fn split_tensor(source: &Path) -> (&Path, Option<String>) {
+pub fn split_tensor(source: &Path) -> (&Path, Option<String>) {
     let is_file = |file: &Path| file == TABLE || Format::of(file).is_some();
     match cuts(source, b':').find(|(file, _)| is_file(file)).filter(|_| !source.exists()) {
         Some((file, tensor)) => (file, Some(tensor.to_string_lossy().into_owned())),
@@ -131,6 +131,11 @@ fn read(path: &Path, only: Option<String>) -> Result<Vec<Input>> {
         entries.sort_by_key(|entry| natural_order(&entry.name));
         let reading = bar("reading", entries.iter().map(|entry| entry.spec.bytes()).sum());
         let input = |entry: &Entry| {
+            ensure!(
+                entry.spec.encoding().is_none(),
+                "{} is a quantised table; name its folder with --tables, and give table:NAME",
+                quoted(&entry.name)
+            );
             let data = file.read(entry, |bytes| reading.inc(bytes))?;
             let (name, dtype, shape) =
                 (entry.name.clone(), Some(entry.spec.dtype()), entry.spec.shape().clone());

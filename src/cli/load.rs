@@ -67,14 +67,17 @@ pub struct Payload {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
     stream: Option<u32>,
 
-    /// The ranking job's ids are drawn from below this.
-    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..), default_value_t = 1_000_000)]
-    ids_below: u64,
+    /// The ranking and pooled jobs' ids are drawn from below this
+    /// [default: 1000000 for ranking, 750080 for pooled]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    ids_below: Option<u64>,
 }
 
 impl Payload {
     pub fn run(self) -> Result<()> {
-        let bytes = load::payload(self.scenario, self.stream, self.ids_below)?;
+        // The rows that the examples give these jobs' tables by default.
+        let rows = if self.scenario == Scenario::Pooled { 750_080 } else { 1_000_000 };
+        let bytes = load::payload(self.scenario, self.stream, self.ids_below.unwrap_or(rows))?;
         fs::write(&self.output, bytes).with_context(|| self.output.display().to_string())
     }
 }

@@ -7,6 +7,7 @@ mod load;
 mod ops;
 mod outputs;
 mod progress;
+mod quantize;
 mod remote;
 mod serve;
 mod tools;
@@ -18,7 +19,7 @@ use std::{
 
 use clap::{CommandFactory, Parser, error::ErrorKind};
 
-/// Concatenates, splits and gathers tensors over gRPC, on the CPU or on NVIDIA GPUs.
+/// Looks up, pools, concatenates and splits tensors over gRPC, on the CPU or on NVIDIA GPUs.
 #[derive(Parser)]
 #[command(name = "tensorsplice", version)]
 enum Command {
@@ -32,6 +33,8 @@ enum Command {
     Split(ops::Split),
     /// Run any op or recipe on tensor files, on --server or in this process.
     Run(ops::Run),
+    /// Make int8 or int4 tables from float ones, with the bytes that PyTorch would give.
+    Quantize(quantize::Quantize),
     /// Print a server's version, devices, limits, tables and recipes.
     Describe(remote::Describe),
     /// Exit with status 0 only if a server is serving.
@@ -59,6 +62,7 @@ pub fn run() -> ExitCode {
         Command::Concat(command) => command.run(),
         Command::Split(command) => command.run(),
         Command::Run(command) => command.run(),
+        Command::Quantize(command) => command.run(),
         Command::Describe(command) => command.run(),
         Command::Health(remote) => remote.health(),
         Command::Load(command) => command.run(),

@@ -19,6 +19,7 @@ use crate::{
     catalog::{self, GpuTables, TableLoader},
     client,
     engine::{Config, DeviceKind, Draft, Engine, Wanted},
+    error::quoted,
     memory::system,
     op::{self, Op, Param, Pieces, Signature},
     tensor::{Input, Tensor},
@@ -81,7 +82,8 @@ pub struct Split {
 
 #[derive(Args)]
 pub struct Run {
-    /// An op, such as gather_rows, or a recipe. recipe:NAME is always a recipe.
+    /// An op, such as gather_rows, or a recipe. A recipe comes before an op of its name, unless
+    /// parameters are given; op:NAME and recipe:NAME say which is meant.
     name: String,
 
     /// One of the op's parameters, as in axis=1, missing=zero or sections=2,3.
@@ -111,14 +113,47 @@ impl Split {
 
 impl Run {
     pub fn run(self) -> Result<()> {
-        let is_op = Signature::named(&self.name).is_some();
-        self.job.run(match is_op || !self.params.is_empty() {
-            true => Wanted::Op(Op::from_params(&self.name, self.params).map_err(|error| error.1)?),
-            false => {
-                Wanted::Recipe(self.name.strip_prefix("recipe:").unwrap_or(&self.name).to_owned())
-            }
+        let Self { name, params, job } = self;
+        ensure!(
+            params.is_empty() || name.starts_with("op:") || Signature::named(&name).is_some(),
+            "{} is not an op, and a recipe takes no parameters; the ops are {}",
+            quoted(&name),
+            Signature::ALL.map(Signature::name).join(", ")
+        );
+        job.run(match (name.strip_prefix("op:"), name.strip_prefix("recipe:")) {
+            (None, Some(recipe)) => Wanted::Recipe(recipe.to_owned()).into(),
+            (None, _) if params.is_empty() => Work::Named(name.clone()),
+            (op, _) => op_named(op.unwrap_or(&name), params)?.into(),
         })
     }
+}
+
+enum Work {
+    Settled(Wanted),
+    /// A recipe if there is one of this name, and else an op.
+    Named(String),
+}
+
+impl From<Wanted> for Work {
+    fn from(wanted: Wanted) -> Self {
+        Self::Settled(wanted)
+    }
+}
+
+impl Work {
+    fn settle(self, has_recipe: impl FnOnce(&str) -> bool) -> Result<Wanted> {
+        match self {
+            Self::Settled(wanted) => Ok(wanted),
+            Self::Named(name) if Signature::named(&name).is_none() || has_recipe(&name) => {
+                Ok(Wanted::Recipe(name))
+            }
+            Self::Named(name) => op_named(&name, Vec::new()),
+        }
+    }
+}
+
+fn op_named(name: &str, params: Vec<(String, Param)>) -> Result<Wanted> {
+    Ok(Wanted::Op(Op::from_params(name, params).map_err(|error| error.1)?))
 }
 
 fn parameter(text: &str) -> Result<(String, Param), &'static str> {
@@ -127,11 +162,12 @@ fn parameter(text: &str) -> Result<(String, Param), &'static str> {
 }
 
 impl Job {
-    fn run(self, work: Wanted) -> Result<()> {
+    fn run(self, work: impl Into<Work>) -> Result<()> {
         self.output.iter().try_for_each(|path| check_output(path))?;
         let inputs = read_inputs(&self.inputs)?;
         let names: Vec<String> = inputs.iter().map(|input| input.name.clone()).collect();
-        let outputs = self.execute(work, inputs).map_err(|cause| name_inputs(cause, &names))?;
+        let outputs =
+            self.execute(work.into(), inputs).map_err(|cause| name_inputs(cause, &names))?;
         let written = write_outputs(&self.output, outputs)?;
         for (path, name, Tensor { spec, .. }) in written.iter().filter(|_| !self.quiet) {
             writeln!(stdout(), "{}: {name} {} {}", path.display(), spec.dtype(), spec.shape())?;
@@ -165,9 +201,9 @@ impl Job {
         Ok(())
     }
 
-    fn execute(&self, work: Wanted, inputs: Vec<Input>) -> Result<Vec<(String, Tensor)>> {
-        let mut draft =
-            Draft { work, inputs, device: self.device.kind(), output_regions: Vec::new() };
+    fn execute(&self, work: Work, inputs: Vec<Input>) -> Result<Vec<(String, Tensor)>> {
+        let draft =
+            |work| Draft { work, inputs, device: self.device.kind(), output_regions: Vec::new() };
         let folders = self.catalog.folders();
         if self.remote.server.is_some() {
             if !folders.is_empty() {
@@ -178,6 +214,8 @@ impl Job {
             return self.remote.with(None, async |target| {
                 let mut server = target.connect().await?;
                 let description = server.describe().await?;
+                let has_recipe = |name: &str| description.recipes.iter().any(|it| it.name == name);
+                let mut draft = draft(work.settle(has_recipe)?);
                 self.name_for(&mut draft, |name| {
                     let recipe = description.recipes.iter().filter(|recipe| recipe.name == name);
                     recipe
@@ -204,6 +242,7 @@ impl Job {
             TableLoader::new(self.catalog.sizes(None).table_bytes, GpuTables::default()),
         );
         report.mistakes.iter().for_each(|mistake| eprintln!("warning: {mistake}"));
+        let mut draft = draft(work.settle(|name| report.snapshot.has_recipe(name))?);
         self.name_for(&mut draft, |name| {
             let declared =
                 report.snapshot.declaration(name).into_iter().flat_map(|it| it.declared());

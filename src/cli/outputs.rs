@@ -1,4 +1,4 @@
-//! The output files of `concat`, `split` and `run`.
+//! The output files of `concat`, `split`, `run` and `quantize`.
 
 use std::{
     fs::Permissions,
@@ -30,7 +30,7 @@ pub fn check_output(path: &Path) -> Result<()> {
 }
 
 /// The file that writing to a path changes, by the one name that it has without links.
-fn destination(path: &Path) -> PathBuf {
+pub fn destination(path: &Path) -> PathBuf {
     let in_folder = || Some(folder_of(path).canonicalize().ok()?.join(path.file_name()?));
     path.canonicalize().ok().or_else(in_folder).unwrap_or_else(|| path.to_owned())
 }

@@ -14,7 +14,7 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use crate::{
     client::{Connection, Target, refusal},
     server::{Address, proto},
-    tensor::Dtype,
+    tensor::{Dtype, Encoding},
     text,
 };
 
@@ -114,6 +114,14 @@ fn dtype(number: i32) -> &'static str {
     Dtype::from_number(number).map_or("unknown", Dtype::name)
 }
 
+fn encoding(table: &proto::TableInfo) -> Option<&'static str> {
+    match table.encoding() {
+        proto::Encoding::Unspecified => None,
+        proto::Encoding::Int8Rowwise => Some(Encoding::Int8Rowwise.name()),
+        proto::Encoding::Int4Rowwise => Some(Encoding::Int4Rowwise.name()),
+    }
+}
+
 fn device(device: proto::Device) -> &'static str {
     if device == proto::Device::Cuda { "cuda" } else { "cpu" }
 }
@@ -134,8 +142,9 @@ fn as_text(reply: &proto::DescribeResponse) -> String {
     }
     for table @ proto::TableInfo { name, shape, keyed, .. } in &reply.tables {
         let keyed = if *keyed { ", with keys" } else { "" };
+        let stored = encoding(table).map_or(String::new(), |name| format!(", as {name}"));
         lines.push(format!(
-            "table {name}: {} {shape:?}{keyed}, on {}",
+            "table {name}: {} {shape:?}{stored}{keyed}, on {}",
             dtype(table.dtype),
             device(table.device())
         ));
@@ -157,7 +166,7 @@ fn as_json(reply: &proto::DescribeResponse) -> Value {
         |each| json!({"name": each.name, "description": each.description, "workers": each.workers}),
     );
     let tables = reply.tables.iter().map(|each| {
-        json!({"name": each.name, "dtype": dtype(each.dtype), "shape": each.shape, "keyed": each.keyed, "device": device(each.device())})
+        json!({"name": each.name, "dtype": dtype(each.dtype), "shape": each.shape, "encoding": encoding(each), "keyed": each.keyed, "device": device(each.device())})
     });
     let recipes = reply.recipes.iter().map(|recipe| {
         let inputs = recipe.inputs.iter().map(|each| {

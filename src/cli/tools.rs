@@ -47,6 +47,8 @@ enum Suite {
     Shapes,
     /// Gathers, scatters, repeats and sequences.
     Rows,
+    /// Pooled lookups in many tables, of each format, width and length of bag. They need 5 GB.
+    Pooled,
     /// Every layout to every other.
     Layouts,
     /// All kinds, at sizes well past a GPU's cache, and batches of small requests.
@@ -59,6 +61,7 @@ impl Suite {
             Self::Splice => include_str!("../../benches/workloads/splice.json"),
             Self::Shapes => include_str!("../../benches/workloads/shapes.json"),
             Self::Rows => include_str!("../../benches/workloads/rows.json"),
+            Self::Pooled => include_str!("../../benches/workloads/pooled.json"),
             Self::Layouts => include_str!("../../benches/workloads/layouts.json"),
             Self::Gpu => include_str!("../../benches/workloads/gpu.json"),
         }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::{
     engine::{Draft, Wanted},
-    op::{self, Missing, Op, Pieces, Truncate},
+    op::{self, Missing, Op, Pieces, Pool, Truncate},
     server::{
         encode,
         proto::{self, op::Kind, run_request::Work},
@@ -51,7 +51,7 @@ fn tensor(input: Input) -> proto::Tensor {
     use proto::tensor::Payload as Sent;
     proto::Tensor {
         name: input.name,
-        dtype: input.dtype.map_or(0, |dtype| dtype as i32),
+        dtype: dtype_field(input.dtype),
         shape: signed(&input.shape),
         lod: lod(&input.lod),
         layout: encode::layout(input.layout).into(),
@@ -88,9 +88,8 @@ fn kind(op: Op, dtype: Option<Dtype>) -> Result<Kind> {
         }
         Op::Stack(op::Stack { axis }) => Kind::Stack(proto::Stack { axis }),
         Op::GatherRows(op::GatherRows { missing }) => {
-            let missing =
-                if missing == Missing::Zero { proto::Missing::Zero } else { Default::default() };
-            Kind::GatherRows(proto::GatherRows { missing: missing.into() })
+            let (missing, missing_row) = missing_fields(missing);
+            Kind::GatherRows(proto::GatherRows { missing, missing_row })
         }
         Op::ScatterRows(op::ScatterRows { rows }) => Kind::ScatterRows(proto::ScatterRows { rows }),
         Op::RepeatRows(_) => Kind::RepeatRows(proto::RepeatRows {}),
@@ -112,5 +111,46 @@ fn kind(op: Op, dtype: Option<Dtype>) -> Result<Kind> {
             Kind::SequencePad(proto::SequencePad { length, pad_value, truncate: truncate.into() })
         }
         Op::SequenceUnpad(_) => Kind::SequenceUnpad(proto::SequenceUnpad {}),
+        Op::EmbeddingBag(op::EmbeddingBag { pool, dtype, padding_id, missing }) => {
+            let ((missing, missing_row), pool, dtype) =
+                (missing_fields(missing), pool_field(pool), dtype_field(dtype));
+            Kind::EmbeddingBag(proto::EmbeddingBag {
+                pool,
+                dtype,
+                padding_id,
+                missing,
+                missing_row,
+            })
+        }
+        Op::SequencePool(op::SequencePool { pool, dtype, pad_value }) => {
+            let (pool, dtype) = (pool_field(pool), dtype_field(dtype));
+            Kind::SequencePool(proto::SequencePool { pool, dtype, pad_value })
+        }
+        Op::Cast(op::Cast { dtype }) => Kind::Cast(proto::Cast { dtype: dtype as i32 }),
+        Op::Reshape(op::Reshape { shape }) => Kind::Reshape(proto::Reshape { shape }),
+    })
+}
+
+fn dtype_field(dtype: Option<Dtype>) -> i32 {
+    dtype.map_or(0, |dtype| dtype as i32)
+}
+
+fn missing_fields(missing: Missing) -> (i32, i64) {
+    match missing {
+        Missing::Refuse => (proto::Missing::Unspecified.into(), 0),
+        Missing::Zero => (proto::Missing::Zero.into(), 0),
+        Missing::Row(id) => (proto::Missing::Row.into(), id),
+        Missing::Skip => (proto::Missing::Skip.into(), 0),
+    }
+}
+
+fn pool_field(pool: Pool) -> i32 {
+    i32::from(match pool {
+        Pool::Sum => proto::Pool::Sum,
+        Pool::Mean => proto::Pool::Mean,
+        Pool::Sqrt => proto::Pool::Sqrt,
+        Pool::Max => proto::Pool::Max,
+        Pool::First => proto::Pool::First,
+        Pool::Last => proto::Pool::Last,
     })
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{DeviceKind, Next, Planner, Request};
+use super::{Request, lone_stage};
 use crate::{
     backend::{
         Backend, Target, Task, Work, Worker,
@@ -27,11 +27,7 @@ const CANARY: u8 = 0xc5;
 
 /// The stage that gives a request's outputs, unless it needs a temporary first.
 pub fn only_stage(request: &Request) -> Option<Stage> {
-    let mut planner = Planner::new(request.clone(), DeviceKind::Cpu);
-    match planner.advance(u64::MAX / 2, true, &Pool::new(0)).unwrap() {
-        Next::Last(ready) => Some(ready.stage),
-        _ => None,
-    }
+    lone_stage(request.clone(), &Pool::new(0)).unwrap()
 }
 
 fn run_between_canaries(mut cpu: Cpu, request: &Request, rng: &mut fastrand::Rng) {

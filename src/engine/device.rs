@@ -12,7 +12,8 @@ use super::{
 };
 use crate::{
     backend::{Backend, Inputs, Target, Targets, Work, Worker},
-    error::{Result, error},
+    error::{Result, ensure, error},
+    limits::MAX_POOLED_BYTES,
     memory::{Buffer, Pool, SharedRange},
     metrics::OpLabel,
     op::{Key, Specs, Stage},
@@ -163,6 +164,12 @@ fn bind<T>(
         sources.iter().map(|input| input.len() as u64).collect(),
         slots,
     )?;
+    let pooled = plan.pooled_bytes();
+    ensure!(
+        pooled <= MAX_POOLED_BYTES,
+        TooLarge,
+        "its bags read {pooled} bytes of rows, but under any flags a request reads {MAX_POOLED_BYTES} at most"
+    );
     let outputs = Outputs(specs.into_iter().zip(offsets).collect());
     Ok(Bound { plan: Arc::new(plan), targets, outputs, buffer_bytes, computed, cache_hit: false })
 }

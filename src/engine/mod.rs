@@ -7,6 +7,8 @@ mod device;
 mod inline;
 mod planner;
 #[cfg(test)]
+mod pooling_tests;
+#[cfg(test)]
 mod program_tests;
 mod reply;
 mod request;
@@ -20,7 +22,7 @@ use std::sync::{
 
 pub use device::{DeviceInfo, prepare};
 pub use inline::InlineBatch;
-pub use planner::{Needs, Next, Planner, Ready};
+pub use planner::{Needs, Next, Planner, Ready, lone_stage};
 pub use reply::{Outputs, Recipient, Response, Stats, lost};
 pub use request::{Computation, DeviceKind, Draft, Request, Sharing, Wanted};
 

@@ -103,7 +103,7 @@ impl Planner {
     fn step(&mut self, pool: &Arc<Pool>) -> Result<Next, Pause> {
         let Self { request, meter, state, inline_bytes, .. } = self;
         if state.outline.is_none() && state.evaluation.is_none() {
-            copy_shared_integers(request, meter, pool)?;
+            copy_shared_values(request, meter, pool)?;
         }
         let Request { work, inputs, sharing, .. } = request;
         let mut require = |meter: &Meter, outputs: &[Spec], new_offsets, job_bytes: u64| {
@@ -123,7 +123,7 @@ impl Planner {
                 };
                 let job_bytes = job_bytes(outline, tensors.len());
                 let needs = require(meter, &outline.outputs, outline.new_offsets, job_bytes)?;
-                meter.charge(outline.binding_bytes())?;
+                meter.charge_binding(outline, 0)?;
                 let binding = op.bind(&tensors, outline)?;
                 drop(tensors);
                 let Outline { key, outputs, .. } = state.outline.take().expect("it was just bound");
@@ -174,14 +174,21 @@ impl Planner {
     }
 }
 
-/// Their owner could change them between their check and their use.
-fn copy_shared_integers(
+/// The stage that gives a request's outputs, with no bound on memory, unless it needs a temporary first.
+pub fn lone_stage(request: Request, pool: &Arc<Pool>) -> Result<Option<Stage>> {
+    let next = Planner::new(request, DeviceKind::Cpu).advance(u64::MAX / 2, true, pool)?;
+    Ok(if let Next::Last(ready) = next { Some(ready.stage) } else { None })
+}
+
+/// Copies the inputs whose values the host reads. Their owner could change them between their check
+/// and their use.
+fn copy_shared_values(
     request: &mut Request,
     meter: &mut Meter,
     pool: &Arc<Pool>,
 ) -> Result<(), Pause> {
     let Request { work, inputs, sharing: Some(sharing), .. } = request else { return Ok(()) };
-    let read = work.integer_inputs();
+    let read = work.read_inputs();
     let shared = || sharing.inputs.iter().filter(|(at, _)| read.contains(at));
     meter.charge(shared().map(|(_, range)| range.size()).sum())?;
     for (at, range) in shared() {

@@ -16,12 +16,12 @@ use crate::{
     tensor::{Dtype, Layout, Lod, Tensor},
 };
 
-fn engine(memory_budget: u64) -> Engine {
+pub fn engine(memory_budget: u64) -> Engine {
     Engine::start(&Config { memory_budget, ..Config::unbounded(Some(DeviceKind::Cpu), 1) }).unwrap()
 }
 
 /// The inputs are named `0`, `1` and so on. A step is its op, its inputs and its outputs.
-fn program(inputs: &[Tensor], steps: &[(Op, &str, &str)], outputs: &str) -> Request {
+pub fn program(inputs: &[Tensor], steps: &[(Op, &str, &str)], outputs: &str) -> Request {
     let names = |list: &str| list.split(' ').map(str::to_owned).collect::<Vec<_>>();
     let step = |(op, inputs, outputs): &(Op, &str, &str)| NamedStep {
         op: op.clone(),
@@ -39,7 +39,7 @@ fn program(inputs: &[Tensor], steps: &[(Op, &str, &str)], outputs: &str) -> Requ
     Request { work, inputs: inputs.to_vec(), device: None, sharing: None }
 }
 
-fn concat(axis: i64) -> Op {
+pub fn concat(axis: i64) -> Op {
     Op::Concat(op::Concat { axis, output_layout: None })
 }
 
@@ -52,9 +52,11 @@ fn random_programs_give_the_same_bytes_fused_as_step_by_step() {
         engine.run_all(vec![request]).remove(0).map(|response| response.outputs.into_vec())
     };
     let mut fused = 0;
-    for _ in 0..6000 {
-        let whole = generator.program();
-        let outputs = run(whole.clone()).unwrap();
+    for round in 0..8000 {
+        let whole = if round % 4 == 0 { generator.lookups() } else { generator.program() };
+        let shapes = Vec::from_iter(whole.inputs.iter().map(|input| input.spec.shape()));
+        let outputs = run(whole.clone())
+            .unwrap_or_else(|cause| panic!("{cause}: {:?} of {shapes:?}", whole.work));
         let stepwise =
             reference::of_with(&whole, |op, inputs| run(request(op.clone(), inputs.to_vec())));
         assert!(
@@ -64,12 +66,12 @@ fn random_programs_give_the_same_bytes_fused_as_step_by_step() {
         );
         fused += usize::from(only_stage(&whole).is_some());
     }
-    assert!((2000..5000).contains(&fused), "{fused} of the programs needed no temporary");
+    assert!((3000..7000).contains(&fused), "{fused} of the programs needed no temporary");
     assert_eq!(engine.budget().reserved(), 0);
 }
 
 /// The same program, compiled on the inputs that it has.
-fn compiled(mut request: Request) -> Option<Request> {
+pub fn compiled(mut request: Request) -> Option<Request> {
     let Computation::Program { program, compiled, .. } = &mut request.work else { unreachable!() };
     let mut steps = Steps::new(Arc::clone(program), request.inputs.iter().cloned());
     let mut meter = Meter::default();
@@ -85,7 +87,11 @@ fn resized(inputs: &[Tensor], generator: &mut Generator) -> Vec<Tensor> {
     let rng = &mut generator.rng;
     let (old, new, axes) =
         (*rng.choice(&dims).unwrap(), rng.u64(..7).saturating_sub(2), rng.usize(1..4));
-    let resize = |Tensor { spec, data, .. }: &Tensor| {
+    let resize = |input @ Tensor { spec, data, .. }: &Tensor| {
+        // A recipe is compiled anew for a table of another encoding.
+        if spec.encoding().is_some() {
+            return input.clone();
+        }
         let mut dims = spec.shape().to_vec();
         dims.iter_mut().take(axes).filter(|dim| **dim == old).for_each(|dim| *dim = new);
         let lod = spec
@@ -117,8 +123,8 @@ fn a_program_compiled_on_some_sizes_is_right_for_any_others() {
         _ => None,
     };
     let (mut only_bound, mut with_no_bytes, mut fused_again) = (0, 0, 0);
-    for _ in 0..4000 {
-        let plain = generator.program();
+    for round in 0..6000 {
+        let plain = if round % 4 == 0 { generator.lookups() } else { generator.program() };
         let Some(sample) = compiled(plain.clone()) else { continue };
         let kept = fused(&sample).unwrap();
         for _ in 0..5 {

@@ -89,16 +89,12 @@ impl Computation {
         }
     }
 
-    /// The positions of the inputs whose values are read, as indices, counts or lengths.
-    pub(super) fn integer_inputs(&self) -> Vec<usize> {
+    /// The positions of the inputs whose values the host may read.
+    pub(super) fn read_inputs(&self) -> Vec<usize> {
         match self {
-            Self::Op(op) => Vec::from_iter(op.integer_input()),
+            Self::Op(op) => op.read_inputs().collect(),
             Self::Program { program, positions, .. } => {
-                let values = program
-                    .steps
-                    .iter()
-                    .filter_map(|step| step.inputs.get(step.op.integer_input()?));
-                values.filter_map(|&value| positions.get(value).copied()).collect()
+                program.read_values().filter_map(|value| positions.get(value).copied()).collect()
             }
         }
     }
@@ -149,9 +145,7 @@ pub fn resolve(
     for (at, mut input) in inputs.into_iter().enumerate() {
         let name = std::mem::take(&mut input.name);
         let tensor = || {
-            let (mut table, payload) =
-                (None, std::mem::replace(&mut input.payload, Payload::Chunked));
-            let data = match payload {
+            let data = match std::mem::replace(&mut input.payload, Payload::Chunked) {
                 Payload::Data(data) => Some(data),
                 Payload::Chunked => {
                     chunked.push(at);
@@ -160,15 +154,14 @@ pub fn resolve(
                 Payload::Table(name) => {
                     let found = catalog.table(&name)?;
                     describe_as(&mut input, found)?;
-                    table = found.table.clone();
-                    Some(found.data.clone())
+                    return table_as(input, found);
                 }
                 Payload::Shared(range) => {
                     sharing.inputs.push((at, find(&range)?));
                     sharing.inputs.last().map(|(_, range)| range.bytes())
                 }
             };
-            Ok(Tensor { table, ..complete(input, data)? })
+            complete(input, data)
         };
         tensors.push(tensor().map_err(|cause: Error| {
             let named = if name.is_empty() { name } else { format!(" ({})", quoted(&name)) };
@@ -210,6 +203,14 @@ fn describe_as(input: &mut Input, Tensor { spec, table, .. }: &Tensor) -> Result
     );
     input.shape = shape.clone();
     Ok(())
+}
+
+/// A table with the layout and the LoD that its input gives it.
+fn table_as(input: Input, table: &Tensor) -> Result<Tensor> {
+    if table.spec.encoding().is_some() {
+        return Ok(table.clone());
+    }
+    Ok(Tensor { table: table.table.clone(), ..complete(input, Some(table.data.clone()))? })
 }
 
 #[inline]

@@ -61,6 +61,14 @@ fn requests_match_the_reference_on_the_portable_path() {
 }
 
 #[test]
+fn requests_match_the_reference_without_avx512() {
+    assert_matches_reference(
+        &engine(|config| config.cpu.isa = config.cpu.isa.without_avx512()),
+        64,
+    );
+}
+
+#[test]
 fn requests_match_the_reference_by_each_copy_for_large_outputs() {
     for family in Family::ALL {
         let stream = |config: &mut Config| {
@@ -103,9 +111,9 @@ fn count_writes(plan: &Plan<Tuning>) -> Vec<Vec<u32>> {
         plan.output_bytes().iter().map(|&bytes| vec![0; bytes as usize]).collect();
     for (pass, map) in plan.passes() {
         let rows: Vec<u64> = match map.rows() {
-            Rows::Range { dst_first, .. } | Rows::Index { dst_first, .. } => {
-                (*dst_first..dst_first + map.steps()).collect()
-            }
+            Rows::Range { dst_first, .. }
+            | Rows::Index { dst_first, .. }
+            | Rows::Bags { dst_first, .. } => (*dst_first..dst_first + map.steps()).collect(),
             Rows::Spans(spans) => {
                 spans.iter().flat_map(|span| span.dst_row..span.dst_row + span.rows).collect()
             }

@@ -20,6 +20,8 @@ pub struct Contents {
     pub entries: Vec<Entry>,
     /// The tensors that cannot be read, as for their dtypes, each with the reason.
     pub left_out: Vec<(String, String)>,
-    /// Why none of them can be read, if the file is not as long as its header says.
+    /// What may be a slip, in tensors that are read all the same.
+    pub doubts: Vec<String>,
+    /// Why none of them can be read, as when the file is not as long as its header says.
     pub damage: Option<String>,
 }

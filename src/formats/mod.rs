@@ -22,6 +22,9 @@ use crate::{
     tensor::{Dtype, Layout, Tensor},
 };
 
+/// A tensor named `item.keys` has the ids of the rows of `item`.
+pub const KEYS_SUFFIX: &str = ".keys";
+
 /// How much is read between two reports of progress.
 const STEP_BYTES: usize = 16 << 20;
 
@@ -81,7 +84,7 @@ impl TensorFile {
             Format::Safetensors => safetensors::read_header(&file, length)?,
         };
         contents.damage = match end.cmp(&length) {
-            Ordering::Equal => None,
+            Ordering::Equal => contents.damage,
             Ordering::Greater => Some(format!("it is truncated: it has {length} bytes of {end}")),
             Ordering::Less => {
                 Some(format!("it has {length} bytes, but its header accounts for {end}"))
@@ -159,7 +162,7 @@ pub fn encode(path: &Path, tensors: &[(String, Tensor)]) -> Result<Vec<Bytes>> {
     let plain = tensors.iter().all(|(_, tensor)| tensor.spec.layout() == Layout::RowMajor);
     ensure!(plain, "a file holds row-major tensors only");
     match (Format::of(path), tensors) {
-        (Some(Format::Npy), [(_, tensor)]) => {
+        (Some(Format::Npy), [(_, tensor)]) if tensor.spec.encoding().is_none() => {
             Ok(vec![npy::header(&tensor.spec)?.into(), tensor.data.clone()])
         }
         (Some(Format::Safetensors), _) => safetensors::encode(tensors),

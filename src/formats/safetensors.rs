@@ -1,6 +1,10 @@
 //! `.safetensors`.
 
-use std::{collections::BTreeMap, fs::File, io::Read};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs::File,
+    io::Read,
+};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
@@ -12,11 +16,14 @@ use safetensors::{
 use super::{Contents, Entry};
 use crate::{
     error::quoted,
-    tensor::{Dtype, Layout, Shape, Spec, Tensor},
+    tensor::{Dtype, Encoding, Layout, Shape, Spec, Tensor},
 };
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+/// After a tensor's name, it makes the key in the metadata that gives its encoding.
+const ENCODING_SUFFIX: &str = ".encoding";
 
 const DTYPES: [(Stored, Dtype); 16] = [
     (Stored::BOOL, Dtype::Bool),
@@ -68,28 +75,53 @@ pub fn read_header(mut file: &File, length: u64) -> Result<(Contents, u64)> {
         };
         contents.add(name.clone(), entry());
     }
+    metadata.metadata().iter().for_each(|notes| apply_encodings(notes, &mut contents));
     Ok((contents, start.saturating_add(metadata.data_len() as u64)))
+}
+
+/// Metadata is free text, so a value that names no encoding leaves its tensor as it is.
+fn apply_encodings(notes: &HashMap<String, String>, contents: &mut Contents) {
+    for Entry { name, spec, .. } in &mut contents.entries {
+        let Some(given) = notes.get(&format!("{name}{ENCODING_SUFFIX}")) else { continue };
+        match Encoding::named(given).map(|encoding| spec.decoded_as(encoding)) {
+            Some(Ok(decoded)) => *spec = decoded,
+            Some(Err(cause)) => {
+                contents.damage.get_or_insert(format!("tensor {}: {cause}", quoted(name)));
+            }
+            None => contents.doubts.push(format!(
+                "{} is taken as plain {}, since its encoding {} is none of {}",
+                quoted(name),
+                spec.dtype(),
+                quoted(given),
+                Encoding::ALL.map(Encoding::name).join(", ")
+            )),
+        }
+    }
 }
 
 /// The header, then each tensor's bytes.
 pub fn encode(tensors: &[(String, Tensor)]) -> Result<Vec<Bytes>> {
     // The widest come first, so that every tensor is aligned for readers that map the file.
     let mut ordered: Vec<_> = tensors.iter().collect();
-    ordered.sort_by_key(|(name, tensor)| (std::cmp::Reverse(tensor.spec.dtype().bytes()), name));
+    ordered.sort_by_key(|(name, tensor)| (std::cmp::Reverse(tensor.spec.stored().0.bytes()), name));
     ordered.dedup_by_key(|(name, _)| name);
-    let (mut infos, mut end) = (Vec::new(), 0);
+    let (mut infos, mut notes, mut end) = (Vec::new(), HashMap::new(), 0);
     for (name, Tensor { spec, data, .. }) in &ordered {
-        let known = DTYPES.iter().find(|dtype| dtype.1 == spec.dtype());
+        let (stored, dims) = spec.stored();
+        notes
+            .extend(spec.encoding().map(|it| (format!("{name}{ENCODING_SUFFIX}"), it.to_string())));
+        let known = DTYPES.iter().find(|dtype| dtype.1 == stored);
         let (dtype, _) = *known
             .with_context(|| format!("safetensors has no {}; write a .npy file", spec.dtype()))?;
-        let shape = spec.shape().iter().map(|&dim| dim as usize).collect();
+        let shape = dims.iter().map(|&dim| dim as usize).collect();
         infos.push((
             name.clone(),
             TensorInfo { dtype, shape, data_offsets: (end, end + data.len()) },
         ));
         end += data.len();
     }
-    let mut header = serde_json::to_vec(&Metadata::new(None, infos)?)?;
+    let notes = Some(notes).filter(|notes| !notes.is_empty());
+    let mut header = serde_json::to_vec(&Metadata::new(notes, infos)?)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     let start = [&(header.len() as u64).to_le_bytes()[..], &header].concat().into();
     Ok([start].into_iter().chain(ordered.iter().map(|(_, tensor)| tensor.data.clone())).collect())

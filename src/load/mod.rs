@@ -23,7 +23,7 @@ use tokio::{sync::Semaphore, task::JoinSet, time::timeout};
 
 use self::{
     region::Region,
-    scenario::{Case, Reply, TABLES, Table},
+    scenario::{Case, Reply, Table},
 };
 use crate::{
     client::{Client, Connection, Target, refusal},
@@ -90,8 +90,7 @@ struct Load {
 pub async fn run(target: &Target, options: &Options) -> Result<Report> {
     let Options { scenario, vary_batch, .. } = *options;
     let mut first = target.connect().await?;
-    let tables =
-        if scenario == Scenario::Ranking { tables(&mut first, options).await? } else { Vec::new() };
+    let tables = tables(&mut first, options).await?;
     let mut generator = Generator::new(fastrand::u64(..));
     let (batch_sizes, variants) = (scenario.batch_sizes(vary_batch), scenario.variants(vary_batch));
     let largest = scenario.case(&mut generator, &tables, *batch_sizes.end())?.output_bytes();
@@ -161,20 +160,23 @@ pub async fn run(target: &Target, options: &Options) -> Result<Report> {
 }
 
 async fn tables(connection: &mut Connection, options: &Options) -> Result<Vec<Rc<Table>>> {
+    let (names, script) = options.scenario.tables();
+    if names.is_empty() {
+        return Ok(Vec::new());
+    }
     let description = connection.describe().await?;
     let table = |name: &str| {
         let found = description.tables.iter().find(|table| table.name == name);
-        let found = found.with_context(|| {
-            format!("the server has no table {name}; examples/make_tables.py makes it")
-        })?;
+        let found =
+            found.with_context(|| format!("the server has no table {name}; {script} makes it"))?;
         let (&[rows @ 1..=i64::MAX, columns], false) = (&found.shape[..], found.keyed) else {
             bail!("table {name} must have rank 2, some rows and no keys")
         };
-        let mut table = Table { rows: rows as u64, row_bytes: 2 * columns as usize, data: None };
+        let mut table = Table { rows: rows as u64, columns: columns as usize, tensor: None };
         options.tables.iter().try_for_each(|folder| table.read(folder, name))?;
         Ok(Rc::new(table))
     };
-    TABLES.into_iter().map(table).collect()
+    names.iter().map(String::as_str).map(table).collect()
 }
 
 /// Gives out a permit as each arrival is due. It has a thread, since tokio's timers are coarser than
@@ -288,7 +290,8 @@ impl Tally {
 /// One `RunRequest`, or so many `StreamRequest`s, each behind its length. ghz tries that form first,
 /// and can misread a bare message as it.
 pub fn payload(scenario: Scenario, messages: Option<u32>, ids_below: u64) -> Result<Vec<u8>> {
-    let tables = TABLES.map(|_| Rc::new(Table { rows: ids_below, row_bytes: 0, data: None }));
+    let table = Rc::new(Table { rows: ids_below, columns: 0, tensor: None });
+    let tables = vec![table; scenario.tables().0.len()];
     let mut generator = Generator::new(1);
     let mut request = || {
         scenario

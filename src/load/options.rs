@@ -44,7 +44,7 @@ pub struct Options {
     #[arg(long)]
     pub shared_memory: bool,
 
-    /// The server's folder of tables, to check the ranking job's gathered columns against.
+    /// The server's folder of tables, to check the columns that come from them against.
     #[arg(long, value_name = "DIR")]
     pub tables: Option<PathBuf>,
 

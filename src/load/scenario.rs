@@ -10,8 +10,11 @@ use crate::{
     client::request_message,
     engine::{Draft, Wanted},
     formats::TensorFile,
-    op::{self, Op},
-    selftest::generate::{Generator, integers},
+    op::{self, Missing, Op, Pool},
+    selftest::{
+        generate::{Generator, integers},
+        reference,
+    },
     server::proto,
     tensor::{Dtype, Input, Payload, Tensor},
 };
@@ -28,17 +31,19 @@ pub enum Scenario {
     Large,
     /// The recipe in examples/recipes/ranking.toml, for 500 candidates with fresh ids.
     Ranking,
+    /// The recipe that examples/make_pooled.py writes: 256 bags of 1 to 40 fresh ids in each of 26 tables.
+    Pooled,
 }
 
-/// The ranking recipe's tables.
-pub const TABLES: [&str; 2] = ["item", "author"];
+const POOLED_TABLES: usize = 26;
+const LONGEST_BAG: u64 = 40;
 
-/// What the ranking job knows of one table.
+/// What a job knows of one table.
 pub struct Table {
     pub rows: u64,
-    pub row_bytes: usize,
-    /// Without it, the columns gathered from the table go unchecked.
-    pub data: Option<Bytes>,
+    pub columns: usize,
+    /// Without it, the columns that come from the table go unchecked.
+    pub tensor: Option<Tensor>,
 }
 
 /// Some columns of the output, and where each row's bytes must have come from.
@@ -46,6 +51,7 @@ enum Columns {
     Rows(Bytes),
     Repeated(Bytes),
     Gathered(Rc<Table>, Vec<i64>),
+    Pooled(Rc<Table>, Tensor),
 }
 
 pub struct Case {
@@ -73,26 +79,42 @@ impl From<proto::RunResponse> for Reply {
 
 impl Table {
     pub fn read(&mut self, folder: &Path, name: &str) -> Result<()> {
-        let path = folder.join(format!("{name}.npy"));
+        let [plain, other] =
+            ["npy", "safetensors"].map(|kind| folder.join(format!("{name}.{kind}")));
+        let path = if other.exists() { other } else { plain };
         let read = || {
             let (mut file, contents) = TensorFile::open(&path)?;
-            let entry = &contents.entries[0];
-            ensure!(
-                entry.spec.bytes() == self.rows * self.row_bytes as u64,
-                "it is not the server's table"
-            );
-            Ok(Bytes::from_owner(file.read(entry, |_| {})?))
+            let dims = [self.rows, self.columns as u64];
+            let entry =
+                contents.entries.iter().find(|it| it.name == name && it.spec.shape()[..] == dims);
+            let entry = entry.context("it is not the server's table")?;
+            anyhow::Ok(Tensor::new(
+                entry.spec.clone(),
+                Bytes::from_owner(file.read(entry, |_| {})?),
+            ))
         };
-        self.data = Some(read().with_context(|| path.display().to_string())?);
+        self.tensor = Some(read().with_context(|| path.display().to_string())?);
         Ok(())
     }
 }
 
 impl Scenario {
+    /// The tables that its recipe reads, and the script that makes them.
+    pub fn tables(self) -> (Vec<String>, &'static str) {
+        match self {
+            Self::Small | Self::Unique | Self::Medium | Self::Large => (Vec::new(), ""),
+            Self::Ranking => (vec!["item".into(), "author".into()], "examples/make_tables.py"),
+            Self::Pooled => (
+                (0..POOLED_TABLES).map(|at| format!("pooled_{at}")).collect(),
+                "examples/make_pooled.py",
+            ),
+        }
+    }
+
     pub fn batch_sizes(self, vary: bool) -> RangeInclusive<u64> {
         let rows = match self {
             Self::Small | Self::Unique => return 1..=if vary { 4 } else { 1 },
-            Self::Medium => 256,
+            Self::Medium | Self::Pooled => 256,
             Self::Large => 4096,
             Self::Ranking => 500,
         };
@@ -109,7 +131,7 @@ impl Scenario {
             (Self::Medium, false) => 4,
             (Self::Large, true) => 5,
             (Self::Large, false) => 2,
-            (Self::Ranking, _) => 0,
+            (Self::Ranking | Self::Pooled, _) => 0,
         }
     }
 
@@ -119,6 +141,7 @@ impl Scenario {
             Self::Medium => (27, [rows, 16]),
             Self::Large => (4, [rows, 256]),
             Self::Ranking => return ranking(generator, tables, rows),
+            Self::Pooled => return pooled(generator, tables, rows),
         };
         let inputs: Vec<Tensor> =
             (0..count).map(|_| generator.plain(Dtype::Float32, &dims)).collect();
@@ -160,10 +183,23 @@ fn ranking(generator: &mut Generator, tables: &[Rc<Table>], candidates: u64) -> 
     Ok(Case { request, dtype: Dtype::Float16, rows: candidates as usize, columns })
 }
 
+fn pooled(generator: &mut Generator, tables: &[Rc<Table>], bags: u64) -> Result<Case> {
+    let mut inputs =
+        Vec::from_iter(tables.iter().map(|it| generator.bags(it.rows, bags, LONGEST_BAG)));
+    let pooled =
+        tables.iter().zip(&inputs).map(|(it, ids)| Columns::Pooled(Rc::clone(it), ids.clone()));
+    let dense = generator.plain(Dtype::Float32, &[bags, 13]);
+    let columns = pooled.chain([Columns::Rows(dense.data.clone())]).collect();
+    inputs.push(dense);
+    let request = message(Wanted::Recipe("pooled".to_owned()), inputs)?;
+    Ok(Case { request, dtype: Dtype::Float32, rows: bags as usize, columns })
+}
+
 fn message(work: Wanted, inputs: Vec<Tensor>) -> Result<proto::RunRequest> {
     let input = |Tensor { spec, data, .. }| Input {
         dtype: Some(spec.dtype()),
         shape: spec.shape().clone(),
+        lod: spec.lod().clone(),
         ..Input::bare(Payload::Data(data))
     };
     let inputs = inputs.into_iter().map(input).collect();
@@ -175,7 +211,9 @@ impl Case {
         match columns {
             Columns::Rows(data) => data.len() / self.rows,
             Columns::Repeated(row) => row.len(),
-            Columns::Gathered(table, _) => table.row_bytes,
+            Columns::Gathered(table, _) | Columns::Pooled(table, _) => {
+                table.columns * self.dtype.bytes() as usize
+            }
         }
     }
 
@@ -192,23 +230,36 @@ impl Case {
             described && data.len() == self.output_bytes(),
             "a reply has the wrong dtype, shape or size"
         );
-        for (row, mut rest) in data.chunks_exact(row_bytes).enumerate() {
-            for columns in &self.columns {
-                let width = self.width(columns);
+        let mut start = 0;
+        for columns in &self.columns {
+            let (width, pooled) = (self.width(columns), self.pooled(columns)?);
+            for (row, found) in data.chunks_exact(row_bytes).enumerate() {
                 let expected = match columns {
-                    Columns::Rows(data) => Some(&data[row * width..][..width]),
-                    Columns::Repeated(data) => Some(&data[..]),
+                    Columns::Rows(data) => Some((data, row)),
+                    Columns::Repeated(data) => Some((data, 0)),
                     Columns::Gathered(table, ids) => {
-                        table.data.as_ref().map(|data| &data[ids[row] as usize * width..][..width])
+                        table.tensor.as_ref().map(|table| (&table.data, ids[row] as usize))
                     }
+                    Columns::Pooled(..) => pooled.as_ref().map(|data| (data, row)),
                 };
-                let found = rest.split_off(..width);
                 ensure!(
-                    expected.is_none() || expected == found,
+                    expected.is_none_or(
+                        |(data, at)| data[at * width..][..width] == found[start..][..width]
+                    ),
                     "a reply has a wrong byte in row {row}"
                 );
             }
+            start += width;
         }
         Ok(())
+    }
+
+    /// What the reference makes of a table's bags, if the table is at hand.
+    fn pooled(&self, columns: &Columns) -> Result<Option<Bytes>> {
+        let Columns::Pooled(table, ids) = columns else { return Ok(None) };
+        let (pool, dtype, missing) = (Pool::Sum, Some(self.dtype), Missing::Refuse);
+        let op = Op::EmbeddingBag(op::EmbeddingBag { pool, dtype, padding_id: None, missing });
+        let pool = |table: Tensor| Ok(reference::run(&op, &[table, ids.clone()])?.remove(0).data);
+        table.tensor.clone().map(pool).transpose()
     }
 }

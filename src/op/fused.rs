@@ -7,7 +7,10 @@ use std::{
 
 use foldhash::fast::RandomState;
 
-use crate::plan::{Fill, Move, Pass, Pattern};
+use crate::{
+    plan::{Fill, Move, Pass, Pattern},
+    tensor::{Dtype, convert},
+};
 
 /// What a pass's row map can be, whatever the row counts are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,9 +19,11 @@ pub enum Kind {
     Ranged,
     /// With the fill of its blank rows, if it may have any.
     Mapped(Option<Fill>),
+    /// Bags, with the fill of the empty ones.
+    Pooled(Fill),
 }
 
-/// The moves are in bytes, so programs of any dtype share a primitive.
+/// Copies are in bytes, so programs of any dtype that only copy share a primitive.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Fused {
     /// Worked out once, since a recipe's is looked up at every call.
@@ -30,6 +35,20 @@ pub struct Fused {
 impl Kind {
     pub fn fill(self) -> Option<Fill> {
         if let Self::Mapped(fill) = self { fill } else { None }
+    }
+
+    /// For the same rows after a cast.
+    pub fn cast(self, from: Dtype, to: Dtype) -> Self {
+        let cast = |fill: Fill| {
+            let element = &mut [0; 8][..to.bytes() as usize];
+            convert(from, &fill.0[..from.bytes() as usize], to, element);
+            Fill::repeating(element)
+        };
+        match self {
+            Self::Identity | Self::Ranged => self,
+            Self::Mapped(fill) => Self::Mapped(fill.map(cast)),
+            Self::Pooled(fill) => Self::Pooled(cast(fill)),
+        }
     }
 }
 
@@ -48,6 +67,7 @@ impl Fused {
         let pass = |(kind, moves): &(Kind, Vec<Move>)| match kind {
             Kind::Identity | Kind::Ranged => Pass::ranged(moves.clone()),
             Kind::Mapped(fill) => Pass::mapped(moves.clone(), fill.unwrap_or(Fill::ZERO)),
+            Kind::Pooled(fill) => Pass::mapped(moves.clone(), *fill),
         };
         Pattern::new(self.passes.iter().map(pass).collect())
     }

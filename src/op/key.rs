@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::{
+    elements::Elements,
     fused::Fused,
     splice::{Piece, Splice},
 };
 use crate::{
-    plan::{Direction, Fill, Move, Pass, Pattern, Place},
+    plan::{Direction, Fill, Kernel, Move, Pass, Pattern, Place},
     tensor::{Shape, product},
 };
 
@@ -16,11 +17,14 @@ pub enum Key {
     Splice(Splice),
     /// Whole rows from each of the first `sources` inputs to the one output, by a row map each.
     Rows {
+        /// Of the output.
         element_bytes: u64,
+        kernel: Kernel,
         row: Shape,
         sources: usize,
         fill: Option<Fill>,
     },
+    Elements(Elements),
     Fused(Arc<Fused>),
 }
 
@@ -29,11 +33,13 @@ impl Key {
         match self {
             Self::Splice(splice) => splice.lower(),
             Self::Fused(fused) => fused.lower(),
-            Self::Rows { element_bytes, row, sources, fill } => {
-                let row_stride = product(row).saturating_mul(*element_bytes);
-                let place = |slot| Place { slot, offset: 0, row_stride };
-                let copy = |slot| Move::new(Some(place(slot)), place(0), row_stride, []);
-                let pass = |slot| Pass::mapped(vec![copy(slot)], fill.unwrap_or(Fill::ZERO));
+            Self::Elements(elements) => elements.lower(),
+            Self::Rows { element_bytes, kernel, row, sources, fill } => {
+                let row_bytes = product(row).saturating_mul(*element_bytes);
+                let dst = Place { slot: 0, offset: 0, row_stride: row_bytes };
+                let src = |slot| Place { slot, row_stride: kernel.source_bytes(row_bytes), ..dst };
+                let each = |slot| Move::of_kernel(*kernel, Some(src(slot)), dst, row_bytes);
+                let pass = |slot| Pass::mapped(vec![each(slot)], fill.unwrap_or(Fill::ZERO));
                 Pattern::new((0..*sources).map(pass).collect())
             }
         }
@@ -42,7 +48,7 @@ impl Key {
     pub fn heap_bytes(&self) -> u64 {
         match self {
             Self::Splice(splice) => (splice.pieces.capacity() * size_of::<Piece>()) as u64,
-            Self::Rows { .. } => 0,
+            Self::Rows { .. } | Self::Elements(_) => 0,
             Self::Fused(fused) => fused.heap_bytes,
         }
     }
@@ -51,7 +57,7 @@ impl Key {
     pub fn sources(&self) -> usize {
         match self {
             Self::Splice(splice) if splice.direction == Direction::Join => splice.pieces.len(),
-            Self::Splice(_) => 1,
+            Self::Splice(_) | Self::Elements(_) => 1,
             Self::Rows { sources, .. } => *sources,
             Self::Fused(_) => usize::MAX,
         }

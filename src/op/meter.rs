@@ -1,5 +1,6 @@
 //! Bounds the memory and the time that preparing a request takes.
 
+use super::outline::Outline;
 use crate::error::Error;
 
 /// Row maps of this size take about a millisecond to build.
@@ -52,6 +53,16 @@ impl Meter {
         self.afford(bytes)?;
         self.effort_bytes -= bytes;
         self.held_bytes = self.held_bytes.saturating_add(bytes);
+        Ok(())
+    }
+
+    /// For an op that is about to be bound.
+    pub fn charge_binding(&mut self, outline: &Outline, more_bytes: u64) -> Result<(), Pause> {
+        if outline.scanned_bytes > self.effort_bytes {
+            return Err(Pause::Slow);
+        }
+        self.charge(outline.binding_bytes().saturating_add(more_bytes))?;
+        self.effort_bytes = self.effort_bytes.saturating_sub(outline.scanned_bytes);
         Ok(())
     }
 

@@ -9,9 +9,12 @@
 //! A [`Program`] takes each of its steps through the first and the last, and fuses their maps.
 
 mod batch;
+mod cast;
 mod concat;
+mod elements;
 mod fused;
 mod geometry;
+mod ids;
 mod integers;
 mod key;
 mod meter;
@@ -19,8 +22,10 @@ mod operator;
 mod outline;
 mod pad_value;
 mod params;
+mod pool;
 mod program;
 mod registry;
+mod reshape;
 mod rows;
 mod sequence;
 mod splice;
@@ -29,16 +34,20 @@ mod stage;
 mod validate;
 
 pub use batch::{BatchToSequence, SequenceToBatch};
+pub use cast::Cast;
 pub use concat::{Concat, Stack};
+pub use ids::Missing;
 pub use key::Key;
 pub use meter::{Meter, Pause};
 pub use operator::Role;
 pub use outline::{Outline, Specs};
 pub use pad_value::PadValue;
 pub use params::{Param, ParamError};
+pub use pool::{EmbeddingBag, Pool, SequencePool};
 pub use program::{Compiled, Evaluation, NamedStep, Place, Program, Progress, Steps};
 pub use registry::{Op, Signature};
-pub use rows::{GatherRows, Missing, RepeatRows, ScatterRows};
+pub use reshape::Reshape;
+pub use rows::{GatherRows, RepeatRows, ScatterRows};
 pub use sequence::{SequenceConcat, SequencePad, SequenceUnpad, Truncate};
 pub use split::{ConcatGrad, Like, Pieces, Split};
 pub use stage::Stage;

@@ -16,10 +16,25 @@ pub enum Role {
     Stacked,
     /// Keys of the first input if it is a table that has keys, and else its row numbers.
     Ids,
+    /// Ids in bags, which are their LoD's last level or their rows.
+    Bags,
+    /// One for each id, if it is given at all.
+    Weights,
     /// Row numbers. Like ids, they decide no size and no LoD.
     Index,
     /// Integers that decide the output's size.
     Counts,
+}
+
+impl Role {
+    pub fn is_ids(self) -> bool {
+        matches!(self, Self::Ids | Self::Bags)
+    }
+
+    /// Whether binding reads its values, which no plan then does.
+    pub fn is_read(self) -> bool {
+        !matches!(self, Self::Rows | Self::Sequences | Self::Stacked)
+    }
 }
 
 pub trait Operator: Sized {
@@ -32,6 +47,11 @@ pub trait Operator: Sized {
     const TAKES_LAYOUTS: bool = false;
 
     fn from_params(params: &mut Params<'_>) -> Result<Self, ParamError>;
+
+    /// Whether binding may read the first input's values too, to check them.
+    fn checks_values(&self) -> bool {
+        false
+    }
 
     /// There is an input at least. It reads the bytes of [`Role::Counts`] alone, so it can run
     /// while the others are still arriving.

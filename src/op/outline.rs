@@ -3,10 +3,10 @@
 use bytes::Bytes;
 use smallvec::{SmallVec, smallvec};
 
-use super::{key::Key, splice::Splice};
+use super::{elements::Elements, key::Key, splice::Splice};
 use crate::{
     error::Result,
-    plan::{Fill, RowMap, RowMaps},
+    plan::{Fill, Kernel, RowMap, RowMaps},
     tensor::{Shape, Spec},
 };
 
@@ -21,6 +21,8 @@ pub struct Outline {
     pub map_bytes: u64,
     /// The offsets in the LoDs that binding will build.
     pub new_offsets: u64,
+    /// The bytes that binding reads without building anything of them.
+    pub scanned_bytes: u64,
     /// How many leading dims of a source make its rows.
     pub(super) row_dims: usize,
     /// Row maps that cost too little to be left to binding.
@@ -45,21 +47,44 @@ impl Outline {
         fill: Option<Fill>,
         outputs: Specs,
     ) -> Result<Self> {
-        let element_bytes = outputs[0].dtype().bytes();
-        let key = Key::Rows { element_bytes, row: Shape::joined(&[row])?, sources, fill };
-        Ok(Self { key, outputs, map_bytes: 0, new_offsets: 0, row_dims: 1, maps: RowMaps::new() })
+        let (element_bytes, row) = (outputs[0].dtype().bytes(), Shape::joined(&[row])?);
+        Ok(Self::new(
+            Key::Rows { element_bytes, kernel: Kernel::Copy, row, sources, fill },
+            outputs,
+        ))
+    }
+
+    /// The same for one source and one output, by any kernel.
+    pub(super) fn of_computed_rows(
+        row: &[u64],
+        kernel: Kernel,
+        fill: Option<Fill>,
+        output: Spec,
+    ) -> Result<Self> {
+        let (element_bytes, row) = (output.dtype().bytes(), Shape::joined(&[row])?);
+        Ok(Self::new(Key::Rows { element_bytes, kernel, row, sources: 1, fill }, smallvec![output]))
     }
 
     pub(super) fn of_splice(mut splice: Splice, outputs: Specs) -> Result<Self> {
         let maps = splice.take_row_counts()?;
-        Ok(Self {
-            key: Key::Splice(splice),
-            outputs,
-            map_bytes: 0,
-            new_offsets: 0,
-            row_dims: 1,
-            maps,
-        })
+        Ok(Self { maps, ..Self::new(Key::Splice(splice), outputs) })
+    }
+
+    pub(super) fn of_elements(kernel: Kernel, output: Spec) -> Self {
+        let elements = Elements::new(kernel, &output);
+        let map_bytes = elements.map_bytes(&output);
+        Self { map_bytes, ..Self::new(Key::Elements(elements), smallvec![output]) }
+    }
+
+    fn new(key: Key, outputs: Specs) -> Self {
+        let maps = RowMaps::new();
+        Self { key, outputs, map_bytes: 0, new_offsets: 0, scanned_bytes: 0, row_dims: 1, maps }
+    }
+
+    /// The whole binding of an outline that [`Outline::of_elements`] made.
+    pub(super) fn bind_elements(&self) -> Binding {
+        let Key::Elements(elements) = self.key else { unreachable!("it goes element by element") };
+        Binding { maps: elements.maps(&self.outputs[0]), ..Binding::default() }
     }
 
     /// A splice's whole binding.

@@ -1,11 +1,10 @@
-//! The element that `sequence_pad` fills with.
+//! The element that `sequence_pad` and `sequence_pool` fill with.
 
 use bytes::Bytes;
-use half::{bf16, f16};
 
 use crate::{
     error::{Result, ensure, error},
-    tensor::Dtype,
+    tensor::{Dtype, convert},
 };
 
 /// The schema gives bytes. People give a number, which takes its form from the tensor's dtype.
@@ -35,35 +34,28 @@ impl PadValue {
             Self::Integer(value) => (Some(i128::from(value)), value as f64),
             Self::Float(value) => ((value.fract() == 0.0).then_some(value as i128), value),
         };
-        let bits = 8 * dtype.bytes() as u32;
         let whole = |range: std::ops::Range<i128>| {
-            integer.filter(|value| range.contains(value)).map(|value| value as u128)
+            integer.filter(|value| range.contains(value)).map(i128::to_le_bytes)
         };
         // A number may be rounded to a float's precision, but not to infinity.
-        let rounded =
-            |bits: u128, is_finite: bool| (is_finite || !float.is_finite()).then_some(bits);
-        let (half, brain, single) = (f16::from_f64(float), bf16::from_f64(float), float as f32);
+        let rounded = |to: Dtype| {
+            let (mut element, mut widened) = ([0; 16], [0; 8]);
+            let own = &mut element[..to.bytes() as usize];
+            convert(Dtype::Float64, &float.to_le_bytes(), to, own);
+            convert(to, own, Dtype::Float64, &mut widened);
+            (f64::from_le_bytes(widened).is_finite() || !float.is_finite()).then_some(element)
+        };
         let value = match dtype {
-            Dtype::Bool => whole(0..2),
-            Dtype::Int8 | Dtype::Int16 | Dtype::Int32 | Dtype::Int64 => {
-                whole(-1 << (bits - 1)..1 << (bits - 1))
-            }
-            Dtype::Uint8 | Dtype::Uint16 | Dtype::Uint32 | Dtype::Uint64 => whole(0..1 << bits),
-            Dtype::Float16 => rounded(half.to_bits().into(), half.is_finite()),
-            Dtype::Bfloat16 => rounded(brain.to_bits().into(), brain.is_finite()),
-            Dtype::Float32 | Dtype::Complex64 => {
-                rounded(single.to_bits().into(), single.is_finite())
-            }
-            Dtype::Float64 | Dtype::Complex128 => Some(float.to_bits().into()),
+            Dtype::Complex64 => rounded(Dtype::Float32),
+            Dtype::Complex128 => rounded(Dtype::Float64),
             Dtype::Float8E4m3fn | Dtype::Float8E5m2 => whole(0..1),
+            _ => dtype.whole_range().map_or_else(|| rounded(dtype), whole),
         };
         let value = value.ok_or_else(|| {
-            error!(
-                BadRequest,
-                "pad_value {float} cannot be made a {dtype}; give its bytes as a list"
-            )
+            let advice = if dtype.is_float() { "" } else { "; give its bytes as a list" };
+            error!(BadRequest, "pad_value {float} cannot be made a {dtype}{advice}")
         })?;
-        Ok(Bytes::copy_from_slice(&value.to_le_bytes()[..dtype.bytes() as usize]))
+        Ok(Bytes::copy_from_slice(&value[..dtype.bytes() as usize]))
     }
 }
 

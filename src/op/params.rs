@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::pad_value::PadValue;
 use crate::{
     error::{Error, Result, error, quoted},
-    tensor::{Lod, Shape},
+    tensor::{Dtype, Lod, Shape},
 };
 
 #[derive(Clone, Debug)]
@@ -71,13 +71,22 @@ impl<'a> Params<'a> {
         Ok(Self { given, lods, known })
     }
 
+    /// Refuses any that the op does not declare. That comes first, since a misspelt name is the
+    /// likeliest cause of one that is lacking.
+    pub fn check_names(&self, op: &str) -> Result<(), ParamError> {
+        self.refuse(op, self.given.iter().rfind(|(name, _)| !self.known.contains(&name.as_str())))
+    }
+
     /// Refuses any that the op has not asked for.
-    pub fn finish(mut self, op: &str) -> Result<(), ParamError> {
-        let Some((extra, _)) = self.given.pop() else { return Ok(()) };
+    pub fn finish(self, op: &str) -> Result<(), ParamError> {
+        self.refuse(op, self.given.last())
+    }
+
+    fn refuse(&self, op: &str, extra: Option<&(String, Param)>) -> Result<(), ParamError> {
+        let Some((extra, _)) = extra else { return Ok(()) };
         let known = if self.known.is_empty() { "none".into() } else { self.known.join(", ") };
-        let error =
-            error!(BadRequest, "{op} has no parameter {}; it takes {known}", quoted(&extra));
-        Err(ParamError(Some(extra), error))
+        let error = error!(BadRequest, "{op} has no parameter {}; it takes {known}", quoted(extra));
+        Err(ParamError(Some(extra.clone()), error))
     }
 
     pub fn lod(&mut self, name: &str) -> Option<Lod> {
@@ -103,6 +112,20 @@ impl<'a> Params<'a> {
 
     pub fn integers(&mut self, name: &'static str) -> Result<Option<Vec<i64>>, ParamError> {
         self.take(name, "a list of integers", |param| list(param, integer))
+    }
+
+    /// Text is taken too, for clients that can send no float.
+    pub fn number(&mut self, name: &'static str) -> Result<Option<f64>, ParamError> {
+        self.take(name, "a number", |param| match param {
+            Param::Integer(value) => Some(value as f64),
+            Param::Float(value) => Some(value),
+            Param::Text(text) => text.parse().ok(),
+            Param::Bool(_) | Param::List(_) => None,
+        })
+    }
+
+    pub fn dtype(&mut self) -> Result<Option<Dtype>, ParamError> {
+        self.choice("dtype", &Vec::from_iter(Dtype::all().map(|dtype| (dtype.name(), dtype))))
     }
 
     pub fn axis(&mut self) -> Result<i64, ParamError> {

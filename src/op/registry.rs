@@ -4,11 +4,11 @@
 use std::collections::BTreeMap;
 
 use super::{
-    batch, concat,
+    batch, cast, concat,
     operator::{Operator, Role},
     outline::{Binding, Outline},
     params::{Param, ParamError, Params},
-    rows, sequence, split, validate,
+    pool, reshape, rows, sequence, split, validate,
 };
 use crate::{
     error::{Result, ensure, error, quoted},
@@ -67,6 +67,12 @@ macro_rules! registry {
                 outline.map_err(|cause| cause.within(self.name()))
             }
 
+            fn checks_values(&self) -> bool {
+                match self {
+                    $(Self::$op(op) => op.checks_values(),)*
+                }
+            }
+
             pub fn bind(&self, inputs: &[&Tensor], outline: &mut Outline) -> Result<Binding> {
                 let binding = match self {
                     $(Self::$op(op) => op.bind(inputs, outline),)*
@@ -90,6 +96,10 @@ registry! {
     sequence::SequenceConcat,
     sequence::SequencePad,
     sequence::SequenceUnpad,
+    pool::EmbeddingBag,
+    pool::SequencePool,
+    cast::Cast,
+    reshape::Reshape,
 }
 
 impl Signature {
@@ -101,6 +111,11 @@ impl Signature {
         self.label.name
     }
 
+    /// Whether its first input is a table that it looks ids up in.
+    pub fn takes_ids(&self) -> bool {
+        self.inputs.iter().any(|role| role.is_ids())
+    }
+
     /// Takes from `lods` those that belong to the op's parameters.
     pub fn build(
         &self,
@@ -108,6 +123,7 @@ impl Signature {
         lods: &mut BTreeMap<String, Lod>,
     ) -> Result<Op, ParamError> {
         let mut params = Params::new(given, lods, self.parameters)?;
+        params.check_names(self.name())?;
         let op = (self.from_params)(&mut params)?;
         params.finish(self.name()).map(|()| op)
     }
@@ -120,6 +136,7 @@ impl Signature {
             BadRequest,
             "{count} inputs are over the limit of {MAX_INPUTS}"
         );
+        validate::not_quantised(inputs, usize::from(self.takes_ids()))?;
         if self.takes_layouts { Ok(()) } else { validate::row_major(inputs) }
     }
 }
@@ -142,9 +159,21 @@ impl Op {
         self.signature().inputs.iter().position(|own| *own == role)
     }
 
-    /// The input whose values are read.
-    pub fn integer_input(&self) -> Option<usize> {
-        [Role::Ids, Role::Index, Role::Counts].into_iter().find_map(|role| self.input(role))
+    /// The positions of the inputs whose values the host may read.
+    pub fn read_inputs(&self) -> impl Iterator<Item = usize> {
+        let roles = self.signature().inputs.iter().enumerate();
+        let read = roles.filter(|(_, role)| role.is_read()).map(|(at, _)| at);
+        read.chain(self.checks_values().then_some(0))
+    }
+
+    /// Whether a program may take its output to be its input's own bytes, under another shape.
+    pub fn may_keep_bytes(&self) -> bool {
+        matches!(self, Self::Reshape(_) | Self::Cast(_))
+    }
+
+    /// Whether binding needs bytes that decide no size, and so is left until they are at hand.
+    pub fn binds_late(&self) -> bool {
+        self.input(Role::Counts).is_none() && self.read_inputs().next().is_some()
     }
 
     /// Whether the counts that [`Op::check`] reads have yet to come or to be built.

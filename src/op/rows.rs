@@ -3,6 +3,7 @@
 use smallvec::smallvec;
 
 use super::{
+    ids::{Lookup, Missing},
     integers,
     operator::{Operator, Role},
     outline::{Binding, Outline},
@@ -10,20 +11,14 @@ use super::{
     validate,
 };
 use crate::{
-    error::{Error, Result, ensure, error, quoted},
-    plan::{BLANK, Fill, RowMap, SpanSource, Spans},
+    error::{Error, Result, ensure, error},
+    plan::{BLANK, Conversion, Fill, Format, Kernel, RowMap, SpanSource, Spans},
     tensor::{Level, Lod, Spec, Tensor, product},
 };
 
 #[derive(Clone, Debug)]
 pub struct GatherRows {
     pub missing: Missing,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Missing {
-    Refuse,
-    Zero,
 }
 
 /// It runs as a gather with blanks, so that each output row is written once, in order.
@@ -37,13 +32,12 @@ pub struct RepeatRows;
 
 impl Operator for GatherRows {
     const NAME: &str = "gather_rows";
-    const PARAMETERS: &[&str] = &["missing"];
+    const PARAMETERS: &[&str] = &["missing", "missing_row"];
     const INPUTS: &[Role] = &[Role::Rows, Role::Ids];
     const OUTPUTS: &[Role] = &[Role::Rows];
 
     fn from_params(params: &mut Params<'_>) -> Result<Self, ParamError> {
-        let choices = [("refuse", Missing::Refuse), ("zero", Missing::Zero)];
-        Ok(Self { missing: params.choice("missing", &choices)?.unwrap_or(Missing::Refuse) })
+        Ok(Self { missing: Missing::from_params(params)? })
     }
 
     fn check(&self, inputs: &[&Tensor]) -> Result<Outline> {
@@ -58,38 +52,24 @@ impl Operator for GatherRows {
         );
         let output = validate::row_output(table.spec.dtype(), ids, row)?
             .with_lod(index.spec.lod().clone())?;
+        ensure!(self.missing != Missing::Skip, BadRequest, "missing may be skip only in a bag");
+        self.missing.check(table)?;
         let fill = (self.missing == Missing::Zero).then_some(Fill::ZERO);
+        let kernel = match Format::of(&table.spec) {
+            Format::Plain(_) => Kernel::Copy,
+            quantised => Kernel::Convert(Conversion::new(quantised, output.dtype())),
+        };
         Ok(Outline {
             map_bytes: product(ids).saturating_mul(8),
-            ..Outline::of_rows(row, 1, fill, smallvec![output])?
+            ..Outline::of_computed_rows(row, kernel, fill, output)?
         })
     }
 
     fn bind(&self, inputs: &[&Tensor], _: &mut Outline) -> Result<Binding> {
-        let (rows, table) = (inputs[0].spec.shape()[0], inputs[0].table.as_deref());
-        let (ids, keys) =
-            (integers::of(inputs[1], "index")?, table.and_then(|table| table.keys.as_ref()));
-        let mut index = ids.to_rows();
-        if let Some(keys) = keys {
-            index.iter_mut().for_each(|id| *id = keys.row(*id as i64).unwrap_or(BLANK));
-        }
-        let absent = index.iter_mut().filter(|row| **row >= rows).map(|row| *row = BLANK).count();
-        if let Some(table) = table.filter(|_| absent > 0) {
-            table.missing_ids.increment(absent as u64);
-        }
-        if absent > 0 && self.missing == Missing::Refuse {
-            let at = index.iter().position(|&row| row == BLANK).unwrap_or_default();
-            let why = match table.filter(|_| keys.is_some()) {
-                Some(table) => format!("table {} has no such key", quoted(&table.name)),
-                None => format!("input 0's row count is {rows}"),
-            };
-            let id = ids.exact(at);
-            return Err(error!(
-                IndexOutOfRange,
-                "input 1 (index) has {id} at position {at}, but {why}; set missing to get zeros"
-            ));
-        }
-        Ok(Binding { missing_ids: absent as u64, ..RowMap::index(index).into() })
+        let (table, ids, missing) = (inputs[0], integers::of(inputs[1], "index")?, self.missing);
+        let (index, missing_ids) =
+            Lookup { table, ids, role: "index", missing, padding_id: None }.rows()?;
+        Ok(Binding { missing_ids, ..RowMap::index(index).into() })
     }
 }
 

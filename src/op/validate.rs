@@ -47,6 +47,18 @@ pub fn row_major(inputs: &[&Tensor]) -> Result<()> {
     Ok(())
 }
 
+/// Refuses a quantised table among the inputs from position `first` on.
+pub fn not_quantised(inputs: &[&Tensor], first: usize) -> Result<()> {
+    let mut encodings = inputs.iter().map(|input| input.spec.encoding()).enumerate().skip(first);
+    match encodings.find_map(|(at, encoding)| Some((at, encoding?))) {
+        None => Ok(()),
+        Some((at, encoding)) => Err(error!(
+            DtypeMismatch,
+            "input {at} is a quantised table ({encoding}), which only gather_rows and embedding_bag look rows up in"
+        )),
+    }
+}
+
 pub fn one_dtype(inputs: &[&Tensor]) -> Result<Dtype> {
     let first = inputs[0].spec.dtype();
     for (at, input) in inputs.iter().enumerate() {

@@ -1,6 +1,6 @@
 //! Composes row maps, so that rows chosen from chosen rows can be copied in one move.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use super::{BLANK, RowMap, Rows, SpanSource, Spans};
 
@@ -56,7 +56,7 @@ impl Composition<'_> {
 
     pub fn build(&self) -> RowMap {
         if self.index_bytes().is_some() {
-            return self.build_index();
+            return RowMap::index_from(self.outer.dst_first(), self.entries());
         }
         let mut spans = Spans::with_capacity(self.most_spans() as usize);
         self.walk(|run| {
@@ -66,7 +66,8 @@ impl Composition<'_> {
         spans.finish()
     }
 
-    fn build_index(&self) -> RowMap {
+    /// The result as an index, for one that is covered, unbroken and keeps its blanks.
+    pub(super) fn entries(&self) -> Vec<u64> {
         let mut index = Vec::with_capacity(self.outer.steps() as usize);
         match (self.outer.rows(), self.inner.rows()) {
             (Rows::Index { index: outer, .. }, Rows::Index { dst_first: 0, index: inner }) => {
@@ -92,7 +93,7 @@ impl Composition<'_> {
                 }));
             }),
         }
-        RowMap::index_from(self.outer.dst_first(), index)
+        index
     }
 
     /// Gives the result's runs in order.
@@ -132,12 +133,17 @@ impl RowMap {
         spans.finish()
     }
 
-    /// This range of the rows that another range writes.
+    /// This range of the rows that another range, or a map of bags, writes.
     pub fn range_of(&self, inner: &Self) -> Self {
         let mut map = Self::EMPTY;
         Composition { outer: self, inner, covered: false, keep_blanks: true }.walk(|run| {
             if let SpanSource::From(row) = run.source {
-                map = Self::range(row, run.dst_row, run.rows);
+                map = match inner.rows() {
+                    Rows::Bags { bags, .. } => {
+                        Self::some_bags(Arc::clone(bags), row, run.dst_row, run.rows)
+                    }
+                    _ => Self::range(row, run.dst_row, run.rows),
+                };
             }
         });
         map
@@ -146,7 +152,7 @@ impl RowMap {
     /// The entries in its table, or 1 for a range.
     pub fn runs(&self) -> usize {
         match self.rows() {
-            Rows::Range { .. } => 1,
+            Rows::Range { .. } | Rows::Bags { .. } => 1,
             Rows::Index { index, .. } => index.len(),
             Rows::Spans(spans) => spans.len(),
         }
@@ -154,14 +160,17 @@ impl RowMap {
 
     fn dst_first(&self) -> u64 {
         match self.rows() {
-            Rows::Range { dst_first, .. } | Rows::Index { dst_first, .. } => *dst_first,
+            Rows::Range { dst_first, .. }
+            | Rows::Index { dst_first, .. }
+            | Rows::Bags { dst_first, .. } => *dst_first,
             Rows::Spans(spans) => spans.first().map_or(0, |span| span.dst_row),
         }
     }
 
     fn run(&self, at: usize) -> Run {
         let (dst_row, rows, source) = match self.rows() {
-            Rows::Range { src_first, dst_first } => {
+            Rows::Range { src_first, dst_first }
+            | Rows::Bags { first_bag: src_first, dst_first, .. } => {
                 (*dst_first, self.steps(), SpanSource::From(*src_first))
             }
             Rows::Index { dst_first, index } => {
@@ -179,7 +188,7 @@ impl RowMap {
     /// The parts of its runs that write these rows.
     fn runs_within(&self, rows: Range<u64>) -> impl Iterator<Item = Run> {
         let first = match self.rows() {
-            Rows::Range { .. } => 0,
+            Rows::Range { .. } | Rows::Bags { .. } => 0,
             Rows::Index { dst_first, .. } => rows.start.saturating_sub(*dst_first) as usize,
             Rows::Spans(spans) => {
                 spans.partition_point(|span| span.dst_row + span.rows <= rows.start)

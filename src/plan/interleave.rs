@@ -10,7 +10,7 @@
 
 use std::ops::Range;
 
-use super::{Loop, Move, Pass, Place};
+use super::{Kernel, Loop, Move, Pass, Place};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Direction {
@@ -35,7 +35,8 @@ impl Direction {
     /// A move's lane side and wide side, if its rows are contiguous on the lane side.
     fn sides(self, each: &Move) -> Option<(Place, Place)> {
         let (lane, wide) = self.orient(each.src?, each.dst);
-        (each.loops.is_empty() && lane.row_stride == each.run_bytes).then_some((lane, wide))
+        let is_plain = each.kernel == Kernel::Copy && each.loops.is_empty();
+        (is_plain && lane.row_stride == each.run_bytes).then_some((lane, wide))
     }
 }
 

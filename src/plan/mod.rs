@@ -1,4 +1,4 @@
-//! Plans: byte moves between numbered slots, which is all that a backend ever sees.
+//! Plans: moves between numbered slots, which is all that a backend ever sees.
 //!
 //! ```text
 //! Pattern    passes of moves, with row counts left open        built from an op's key
@@ -6,8 +6,10 @@
 //! Plan       a primitive, a row map for each pass, slot sizes  one call, checked here
 //! ```
 
+mod bags;
 mod compose;
 mod interleave;
+mod kernel;
 mod moves;
 mod pattern;
 mod rows;
@@ -15,8 +17,10 @@ mod tiling;
 
 use std::sync::Arc;
 
+pub use bags::Bags;
 pub use compose::Composition;
 pub use interleave::{Direction, Interleave, Unit};
+pub use kernel::{Combine, Conversion, Divisor, Format, Kernel, Reduction};
 pub use moves::{Loop, MAX_LOOPS, Move, Place};
 pub use pattern::{Fill, Pass, Pattern, Primitive};
 pub use rows::{BLANK, RowMap, Rows, Span, SpanSource, Spans};
@@ -41,6 +45,8 @@ pub struct Plan<T> {
     output_offsets: Sizes,
     buffer_bytes: u64,
     moved_bytes: u64,
+    pooled_bytes: u64,
+    cost_bytes: u64,
 }
 
 impl<T> Plan<T> {
@@ -72,6 +78,11 @@ impl<T> Plan<T> {
                 .ok_or_else(|| error!(Internal, "a plan's outputs overflow"))?;
         }
         let moved_bytes = output_bytes.iter().sum();
+        let (mut pooled_bytes, mut cost_bytes) = (0u64, 0u64);
+        for (pass, map) in passes.iter().zip(&maps) {
+            pooled_bytes = pooled_bytes.saturating_add(pass.pooled_bytes(map, 0..map.steps()));
+            cost_bytes = cost_bytes.saturating_add(pass.cost_bytes(map, 0..map.steps()));
+        }
         Ok(Self {
             primitive,
             maps,
@@ -80,6 +91,8 @@ impl<T> Plan<T> {
             output_offsets,
             buffer_bytes,
             moved_bytes,
+            pooled_bytes,
+            cost_bytes,
         })
     }
 
@@ -116,6 +129,16 @@ impl<T> Plan<T> {
     pub fn moved_bytes(&self) -> u64 {
         self.moved_bytes
     }
+
+    /// What its bags read, where a row counts as a cache line at least.
+    pub fn pooled_bytes(&self) -> u64 {
+        self.pooled_bytes
+    }
+
+    /// Roughly its time, as the bytes that a plain copy would move meanwhile.
+    pub fn cost_bytes(&self) -> u64 {
+        self.cost_bytes
+    }
 }
 
 /// Checks one pass's reach with arithmetic that cannot wrap, and adds up what it writes.
@@ -134,6 +157,9 @@ fn check_pass(
         (end <= *slots.get(place.slot)?).then_some(())
     };
     for (each, extent) in pass.moves().iter().zip(pass.extents()) {
+        // The rows that a map of bags reaches are its members', and only a reduction reads those.
+        let reduces = matches!(each.kernel, Kernel::Reduce(..));
+        (reduces == matches!(map.rows(), Rows::Bags { .. })).then_some(())?;
         fits(&each.dst, map.dst_rows(), extent.dst_reach, outputs)?;
         if let Some(src) = &each.src {
             // Even a map that is all blanks must name a real slot, since kernels look it up.

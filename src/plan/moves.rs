@@ -2,6 +2,13 @@
 
 use smallvec::SmallVec;
 
+use super::kernel::Kernel;
+
+/// Reading a row of a bag takes as long as a cache line, however short it is.
+const MIN_MEMBER_BYTES: u64 = 64;
+/// Converting an element outside float32 lanes takes as long as copying this much.
+const SCALAR_ELEMENT_BYTES: u64 = 16;
+
 /// The loops within a row. With the loop over rows, a move has six at most.
 pub const MAX_LOOPS: usize = 5;
 
@@ -24,10 +31,13 @@ pub struct Loop {
 /// move to any rows fails the bounds check.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Move {
+    /// One that computes has a source, and no loops.
+    pub kernel: Kernel,
     /// An input slot, or `None` to write the pass's fill.
     pub src: Option<Place>,
     /// An output slot.
     pub dst: Place,
+    /// As it is written.
     pub run_bytes: u64,
     /// Outermost first.
     pub loops: SmallVec<[Loop; 2]>,
@@ -53,7 +63,7 @@ impl Move {
         let mut sorted: SmallVec<[Loop; 10]> =
             loops.into_iter().filter(|each| each.count != 1).collect();
         if sorted.iter().any(|each| each.count == 0) {
-            return Self { src, dst, run_bytes: 0, loops: SmallVec::new() };
+            return Self { kernel: Kernel::Copy, src, dst, run_bytes: 0, loops: SmallVec::new() };
         }
         sorted.sort_by_key(|each| each.dst_stride);
         let continues = |outer: &Loop, count: u64, src_stride: u64, dst_stride: u64| {
@@ -75,25 +85,54 @@ impl Move {
             }
         }
         loops.reverse();
-        Self { src, dst, run_bytes, loops }
+        Self { kernel: Kernel::Copy, src, dst, run_bytes, loops }
+    }
+
+    /// One run of each row. Without a source there is nothing to compute, and it writes the fill.
+    pub fn of_kernel(kernel: Kernel, src: Option<Place>, dst: Place, run_bytes: u64) -> Self {
+        let kernel = if src.is_some() { kernel } else { Kernel::Copy };
+        Self { kernel, src, dst, run_bytes, loops: SmallVec::new() }
+    }
+
+    /// The size of a run as it is read.
+    pub fn source_bytes(&self) -> u64 {
+        self.kernel.source_bytes(self.run_bytes)
+    }
+
+    /// The elements in a run that is computed, or the bytes in one that is copied.
+    pub fn columns(&self) -> u64 {
+        self.run_bytes / self.kernel.conversion().map_or(1, |conversion| conversion.to.bytes())
     }
 
     /// Whether consecutive rows are one unbroken stretch on both sides.
     pub fn is_contiguous(&self) -> bool {
         self.loops.is_empty()
+            && !self.kernel.is_quantised()
             && self.dst.row_stride == self.run_bytes
-            && self.src.is_none_or(|src| src.row_stride == self.run_bytes)
+            && self.src.is_none_or(|src| src.row_stride == self.source_bytes())
+    }
+
+    /// What it costs beside its writing, in bytes: for each step, and for each member of a bag.
+    pub(super) fn reading_cost(&self) -> (u64, u64) {
+        match self.kernel {
+            Kernel::Copy => (0, 0),
+            Kernel::Convert(it) if it.from.fits_float32() => (self.source_bytes(), 0),
+            Kernel::Convert(_) => (self.columns().saturating_mul(SCALAR_ELEMENT_BYTES), 0),
+            Kernel::Reduce(..) => (0, self.source_bytes().max(MIN_MEMBER_BYTES)),
+        }
     }
 
     pub(super) fn extent(&self) -> Extent {
-        let reach = |offset: u64, stride: fn(&Loop) -> u64| {
-            self.loops.iter().fold(offset.saturating_add(self.run_bytes), |reach, each| {
+        let reach = |place: Place, run_bytes: u64, stride: fn(&Loop) -> u64| {
+            self.loops.iter().fold(place.offset.saturating_add(run_bytes), |reach, each| {
                 reach.saturating_add((each.count - 1).saturating_mul(stride(each)))
             })
         };
         Extent {
-            src_reach: self.src.map_or(0, |src| reach(src.offset, |each| each.src_stride)),
-            dst_reach: reach(self.dst.offset, |each| each.dst_stride),
+            src_reach: self
+                .src
+                .map_or(0, |src| reach(src, self.source_bytes(), |each| each.src_stride)),
+            dst_reach: reach(self.dst, self.run_bytes, |each| each.dst_stride),
             step_bytes: self
                 .loops
                 .iter()

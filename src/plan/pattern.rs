@@ -1,6 +1,8 @@
 //! Patterns and primitives: the part of a plan that does not depend on row counts.
 
-use super::{MAX_LOOPS, Move, RowMap, moves::Extent};
+use std::ops::Range;
+
+use super::{MAX_LOOPS, Move, RowMap, Rows, moves::Extent};
 
 /// What blank rows and sourceless moves write: 16 bytes, repeated from the start of each run.
 /// Runs hold whole elements, so the pattern also carries on unbroken across adjacent runs.
@@ -27,6 +29,9 @@ pub struct Pass {
     /// How many of this pass's rows make one row of the caller's; `None` if it takes any row map.
     fold: Option<u64>,
     step_bytes: u64,
+    /// In bytes, for each step and for each member of a bag.
+    step_cost: u64,
+    member_cost: u64,
 }
 
 impl Pass {
@@ -56,7 +61,11 @@ impl Pass {
     fn new(moves: Vec<Move>, fill: Fill, fold: Option<u64>) -> Self {
         let extents: Vec<Extent> = moves.iter().map(Move::extent).collect();
         let step_bytes = extents.iter().fold(0u64, |sum, each| sum.saturating_add(each.step_bytes));
-        Self { moves, extents, fill, fold, step_bytes }
+        let (step_cost, member_cost) =
+            moves.iter().map(Move::reading_cost).fold((step_bytes, 0u64), |sum, each| {
+                (sum.0.saturating_add(each.0), sum.1.saturating_add(each.1))
+            });
+        Self { moves, extents, fill, fold, step_bytes, step_cost, member_cost }
     }
 
     pub fn moves(&self) -> &[Move] {
@@ -75,6 +84,19 @@ impl Pass {
     /// The bytes that all the moves write in one step.
     pub fn step_bytes(&self) -> u64 {
         self.step_bytes
+    }
+
+    /// What the bags of these steps read.
+    pub(super) fn pooled_bytes(&self, map: &RowMap, steps: Range<u64>) -> u64 {
+        let Rows::Bags { first_bag, bags, .. } = map.rows() else { return 0 };
+        let offsets = bags.offsets(first_bag + steps.start..first_bag + steps.end);
+        (offsets[offsets.len() - 1] - offsets[0]).saturating_mul(self.member_cost)
+    }
+
+    /// What these steps write and read, by which a job is sized and cut into parts.
+    pub(super) fn cost_bytes(&self, map: &RowMap, steps: Range<u64>) -> u64 {
+        let own = (steps.end - steps.start).saturating_mul(self.step_cost);
+        own.saturating_add(self.pooled_bytes(map, steps))
     }
 
     pub(super) fn extents(&self) -> &[Extent] {

@@ -2,6 +2,8 @@
 
 use std::{ops::Range, sync::Arc};
 
+use super::Bags;
+
 /// In an index, the entry for a row that gets the fill.
 pub const BLANK: u64 = u64::MAX;
 
@@ -19,6 +21,12 @@ pub enum Rows {
         index: Arc<Vec<u64>>,
     },
     Spans(Arc<Vec<Span>>),
+    /// Step `i` pools bag `first_bag + i` into row `dst_first + i`. An empty bag gets the fill.
+    Bags {
+        first_bag: u64,
+        dst_first: u64,
+        bags: Arc<Bags>,
+    },
 }
 
 /// Consecutive steps that write consecutive rows.
@@ -81,15 +89,30 @@ impl RowMap {
     }
 
     pub(super) fn index_from(dst_first: u64, index: Vec<u64>) -> Self {
-        // Adding one wraps BLANK to zero, so blanks reach no row.
-        let src_rows = index.iter().fold(0, |most: u64, row| most.max(row.wrapping_add(1)));
-        let steps = index.len() as u64;
+        let (src_rows, steps) = (reach(&index), index.len() as u64);
         Self {
             rows: Rows::Index { dst_first, index: Arc::new(index) },
             steps,
             src_rows,
             dst_rows: dst_first.saturating_add(steps),
         }
+    }
+
+    /// For an index whose reach is known.
+    pub(super) fn shared_index(index: Arc<Vec<u64>>, src_rows: u64) -> Self {
+        let steps = index.len() as u64;
+        Self { rows: Rows::Index { dst_first: 0, index }, steps, src_rows, dst_rows: steps }
+    }
+
+    pub fn bags(bags: Bags) -> Self {
+        let count = bags.count();
+        Self::some_bags(Arc::new(bags), 0, 0, count)
+    }
+
+    pub(super) fn some_bags(bags: Arc<Bags>, first_bag: u64, dst_first: u64, steps: u64) -> Self {
+        assert!(first_bag + steps <= bags.count());
+        let (src_rows, dst_rows) = (bags.src_rows(), dst_first.saturating_add(steps));
+        Self { rows: Rows::Bags { first_bag, dst_first, bags }, steps, src_rows, dst_rows }
     }
 
     pub fn rows(&self) -> &Rows {
@@ -119,6 +142,12 @@ impl RowMap {
             self.steps.checked_mul(fold)?,
         ))
     }
+}
+
+/// One past the last row that an index names.
+pub(super) fn reach(index: &[u64]) -> u64 {
+    // Adding one wraps BLANK to zero, so blanks reach no row.
+    index.iter().fold(0, |most: u64, row| most.max(row.wrapping_add(1)))
 }
 
 impl Span {

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::Plan;
+use super::{Move, Pass, Plan, RowMap, Rows};
 
 /// One of `of` near-equal shares of a step that is too large to be a part by itself. Each move is
-/// shared along its longest loop, or along its run.
+/// shared along its longest loop, or along its run. So a bag is shared by columns, and each sum keeps its order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Share {
     index: u64,
@@ -46,13 +46,13 @@ impl<T> Plan<T> {
         Part::whole(0..self.passes().len())
     }
 
-    /// Parts that write about `part_bytes` each, and together every output byte once.
+    /// Parts that cost about `part_bytes` each, and together every output byte once.
     pub fn parts(&self, part_bytes: u64) -> Vec<Part> {
         let mut parts = Vec::new();
         // Small passes gather here until they are worth a part.
         let (mut first_small, mut small_bytes) = (0, 0);
         for (index, (pass, map)) in self.passes().enumerate() {
-            let bytes = map.steps() * pass.step_bytes();
+            let bytes = pass.cost_bytes(map, 0..map.steps());
             if small_bytes + bytes <= part_bytes {
                 small_bytes += bytes;
                 continue;
@@ -65,16 +65,16 @@ impl<T> Plan<T> {
                 continue;
             }
             (first_small, small_bytes) = (index + 1, 0);
-            let shares = pass.step_bytes().div_ceil(part_bytes);
-            let stride = match (part_bytes / pass.step_bytes()).max(1) {
-                many @ 64.. => many / 64 * 64,
-                few => few,
-            };
-            for first in (0..map.steps()).step_by(stride as usize) {
-                parts.extend((0..shares).map(|share| Part {
+            let mut first = 0;
+            while first < map.steps() {
+                let steps = first..first + steps_within(pass, map, first, part_bytes);
+                let of =
+                    if steps.end - first == 1 { shares(pass, map, first, part_bytes) } else { 1 };
+                first = steps.end;
+                parts.extend((0..of).map(|share| Part {
                     passes: index..index + 1,
-                    steps: first..first + stride,
-                    share: Share { index: share, of: shares },
+                    steps: steps.clone(),
+                    share: Share { index: share, of },
                 }));
             }
         }
@@ -82,5 +82,33 @@ impl<T> Plan<T> {
             parts.push(Part::whole(first_small..self.passes().len()));
         }
         parts
+    }
+}
+
+/// How many steps from `first` on make a part: one at least.
+fn steps_within(pass: &Pass, map: &RowMap, first: u64, part_bytes: u64) -> u64 {
+    if !matches!(map.rows(), Rows::Bags { .. }) {
+        return match (part_bytes / pass.cost_bytes(map, 0..1)).max(1) {
+            many @ 64.. => many / 64 * 64,
+            few => few,
+        };
+    }
+    let (mut fits, mut most) = (1, map.steps() - first);
+    while fits < most {
+        let middle = most - (most - fits) / 2;
+        match pass.cost_bytes(map, first..first + middle) <= part_bytes {
+            true => fits = middle,
+            false => most = middle - 1,
+        }
+    }
+    fits
+}
+
+/// How many shares one step is cut into. A bag has no more than its columns can fill.
+fn shares(pass: &Pass, map: &RowMap, step: u64, part_bytes: u64) -> u64 {
+    let wanted = pass.cost_bytes(map, step..step + 1).div_ceil(part_bytes);
+    match (map.rows(), pass.moves().iter().map(Move::columns).max()) {
+        (Rows::Bags { .. }, Some(widest)) => wanted.min(widest.div_ceil(64)),
+        _ => wanted,
     }
 }

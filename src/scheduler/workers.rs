@@ -66,7 +66,7 @@ impl<T: Send + Sync + 'static> Workers<T> {
 
     pub fn push(&self, job: Job<T>, cost: u64) {
         let plan = job.work.plan();
-        match self.part_bytes.filter(|&bytes| plan.moved_bytes() > bytes) {
+        match self.part_bytes.filter(|&bytes| plan.cost_bytes() > bytes) {
             Some(part_bytes) => {
                 let parts = plan.parts(part_bytes);
                 let count = parts.len();

@@ -12,7 +12,7 @@ use crate::{
 
 /// Keeps the reference quick.
 const MAX_ELEMENTS: u64 = 40_000;
-const VALID: &str = "the generator makes only valid tensors";
+pub(super) const VALID: &str = "the generator makes only valid tensors";
 
 pub struct Generator {
     pub rng: Rng,
@@ -70,11 +70,14 @@ impl Generator {
         if self.rng.bool() { self.pick(narrow) } else { self.pick(Dtype::all()) }
     }
 
-    fn pick<I: IntoIterator<IntoIter: ExactSizeIterator>>(&mut self, items: I) -> I::Item {
+    pub(super) fn pick<I: IntoIterator<IntoIter: ExactSizeIterator>>(
+        &mut self,
+        items: I,
+    ) -> I::Item {
         self.rng.choice(items).expect("there are items to pick from")
     }
 
-    fn dim(&mut self) -> u64 {
+    pub(super) fn dim(&mut self) -> u64 {
         match self.rng.u8(..32) {
             0 => 0,
             1..6 => 1,
@@ -107,7 +110,7 @@ impl Generator {
         cuts.windows(2).map(|pair| (pair[1] - pair[0]) as i64).collect()
     }
 
-    fn lod(&mut self, mut rows: u64, depth: usize) -> Lod {
+    pub(super) fn lod(&mut self, mut rows: u64, depth: usize) -> Lod {
         let mut levels = Vec::new();
         for _ in 0..depth {
             let count = self.rng.usize(1..6);
@@ -121,7 +124,7 @@ impl Generator {
     }
 
     /// In any dtype that holds the values.
-    fn index(&mut self, values: &[i64]) -> Tensor {
+    pub(super) fn index(&mut self, values: &[i64]) -> Tensor {
         let exact = |tensor: &Tensor| {
             Integers::new(tensor.spec.dtype(), &tensor.data)
                 .is_some_and(|held| held.iter().eq(values.iter().copied()))
@@ -259,11 +262,8 @@ impl Generator {
 
     fn gather(&mut self) -> Request {
         let table = self.sequences();
-        let rows = table.spec.shape()[0] as i64;
-        let missing = if rows == 0 || self.rng.bool() { Missing::Zero } else { Missing::Refuse };
-        let stray = if missing == Missing::Zero { 2 } else { 0 };
-        let values: Vec<i64> =
-            (0..self.dim() % 200).map(|_| self.rng.i64(-stray..rows + stray)).collect();
+        let count = self.dim() % 200;
+        let (values, missing) = self.id_values(table.spec.shape()[0], count, false);
         request(Op::GatherRows(op::GatherRows { missing }), vec![table, self.ids(&values)])
     }
 
@@ -336,7 +336,7 @@ impl Generator {
         )
     }
 
-    /// Every op and two programs, `times` over, in a random order.
+    /// Every op and some programs, `times` over, in a random order.
     pub fn every_op(&mut self, times: usize) -> Vec<Request> {
         let mut requests = Vec::new();
         for _ in 0..times {
@@ -365,6 +365,15 @@ impl Generator {
                 self.sequence_concat(),
                 self.pad(),
                 self.unpad(),
+            ]);
+            requests.extend([
+                self.embedding_bag(),
+                self.embedding_bag(),
+                self.quantised_gather(),
+                self.sequence_pool(),
+                self.cast(),
+                self.reshape(),
+                self.lookups(),
             ]);
         }
         self.rng.shuffle(&mut requests);
@@ -415,6 +424,7 @@ impl Generator {
             Op::RepeatRows(op::RepeatRows),
             vec![self.plain(Dtype::Int64, &[2, 300_001]), self.index(&[3, 2])],
         ));
+        requests.extend(self.large_numeric());
         requests
     }
 

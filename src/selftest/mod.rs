@@ -1,6 +1,8 @@
 //! Checks a device against the reference, through the same engine that serves requests.
 
+mod arithmetic;
 pub mod generate;
+mod numeric;
 mod programs;
 pub mod reference;
 

@@ -2,11 +2,12 @@
 
 use super::{
     generate::{Generator, integers, one_level},
+    numeric::FLOATS,
     reference,
 };
 use crate::{
     engine::{Computation, Request},
-    op::{self, Missing, NamedStep, Op, PadValue, Pieces, Program, Truncate},
+    op::{self, Missing, NamedStep, Op, PadValue, Pieces, Program, Stage, Truncate},
     tensor::{Dtype, Layout, Lod, Tensor},
 };
 
@@ -29,21 +30,68 @@ impl Generator {
     pub fn program(&mut self) -> Request {
         let (dtype, length) = (self.dtype(), self.rng.usize(1..10));
         let dims: Vec<u64> = (0..self.rng.usize(1..5)).map(|_| self.rng.u64(1..6)).collect();
-        let mut builder =
-            Builder { generator: self, values: vec![], inputs: vec![], steps: vec![] };
-        let mut latest = builder.ragged(dtype, &dims, 3);
-        while builder.steps.len() < length {
-            let count = builder.values.len();
-            let from =
-                if builder.below(4) > 0 { latest } else { builder.below(count as u64) as usize };
-            if let Some((op, inputs)) = builder.draw(from) {
-                latest = builder.step(op, inputs).unwrap_or(latest);
+        let mut builder = Builder::new(self);
+        let first = builder.ragged(dtype, &dims, 3);
+        builder.finish(first, length)
+    }
+
+    /// A model's input layer: lookups that are pooled, cast and joined, and then a few steps more.
+    pub fn lookups(&mut self) -> Request {
+        let (bags, dtype, more) = (self.rng.usize(1..7), self.pick(FLOATS), self.rng.usize(..3));
+        let mut builder = Builder::new(self);
+        let features = (0..1 + builder.below(4)).map(|_| builder.feature(bags, dtype)).collect();
+        let concat = Op::Concat(op::Concat { axis: 1, output_layout: None });
+        let joined = builder.step(concat, features).expect("the features suit each other");
+        let length = builder.steps.len() + more;
+        builder.finish(joined, length)
+    }
+}
+
+impl<'a> Builder<'a> {
+    fn new(generator: &'a mut Generator) -> Self {
+        Self { generator, values: vec![], inputs: vec![], steps: vec![] }
+    }
+
+    /// A matrix of this dtype with a row for each bag, from a table in any format.
+    fn feature(&mut self, bags: usize, dtype: Dtype) -> usize {
+        let (columns, kind) = (1 + self.below(70), self.below(3));
+        let count = if kind == 2 { bags as u64 } else { self.below(30) };
+        let table = self.generator.table(9, columns);
+        let (values, missing) = self.generator.id_values(9, count, kind == 0);
+        let mut ids = integers(Dtype::Int64, &values);
+        ids.spec.set_lod(self.lod(count, bags)).expect("it covers the rows");
+        let inputs = vec![self.input(table), self.input(ids)];
+        let (pool, own) = (self.generator.pool(), self.generator.result_dtype());
+        let bag =
+            Op::EmbeddingBag(op::EmbeddingBag { pool, dtype: own, padding_id: None, missing });
+        let gather = Op::GatherRows(op::GatherRows { missing });
+        let rows = match kind {
+            0 => self.step(bag, inputs),
+            1 => self.step(gather, inputs).and_then(|rows| {
+                let pool = self.generator.sequence_pool_op();
+                self.step(pool, vec![rows])
+            }),
+            _ => self.step(gather, inputs),
+        };
+        let cast = rows.and_then(|rows| self.step(Op::Cast(op::Cast { dtype }), vec![rows]));
+        cast.expect("its steps are valid and small")
+    }
+
+    /// Adds random steps until there are this many, and chooses the outputs.
+    fn finish(mut self, mut latest: usize, length: usize) -> Request {
+        while self.steps.len() < length {
+            let count = self.values.len();
+            let from = if self.below(4) > 0 { latest } else { self.below(count as u64) as usize };
+            if let Some((op, inputs)) = self.draw(from) {
+                latest = self.step(op, inputs).unwrap_or(latest);
             }
         }
-        let others =
-            (0..builder.below(3)).map(|_| builder.below(builder.values.len() as u64) as usize);
-        let outputs = names([latest].into_iter().chain(others.collect::<Vec<_>>()));
-        let Builder { values, inputs, steps, .. } = builder;
+        let mut others = Vec::from_iter(
+            (0..self.below(3)).map(|_| self.below(self.values.len() as u64) as usize),
+        );
+        others.retain(|&value| self.values[value].spec.encoding().is_none());
+        let outputs = names([latest].into_iter().chain(others));
+        let Self { values, inputs, steps, .. } = self;
         let program =
             Program::new(None, names(inputs.clone()).iter().map(String::as_str), steps, outputs);
         let work = Computation::in_order(program.expect("its names resolve"), inputs.len());
@@ -54,9 +102,7 @@ impl Generator {
             sharing: None,
         }
     }
-}
 
-impl Builder<'_> {
     fn below(&mut self, end: u64) -> u64 {
         self.generator.rng.u64(..end.max(1))
     }
@@ -73,7 +119,10 @@ impl Builder<'_> {
 
     fn ragged(&mut self, dtype: Dtype, dims: &[u64], sequences: usize) -> usize {
         let lod = self.lod(dims[0], sequences);
-        let tensor = self.generator.tensor(dtype, dims, Layout::RowMajor, lod);
+        let tensor = match dtype.is_float() && self.below(4) > 0 {
+            true => self.generator.floats(dtype, dims, lod),
+            false => self.generator.tensor(dtype, dims, Layout::RowMajor, lod),
+        };
         self.input(tensor)
     }
 
@@ -81,6 +130,14 @@ impl Builder<'_> {
     fn integers(&mut self, values: &[i64]) -> usize {
         let (mut whole, cut) =
             (integers(Dtype::Int32, values), self.below(values.len() as u64) as usize);
+        if self.below(9) == 0 {
+            let column = self.input(integers(Dtype::Int16, values));
+            let op = match self.below(2) {
+                0 => Op::Cast(op::Cast { dtype: Dtype::Int32 }),
+                _ => Op::Reshape(op::Reshape { shape: vec![values.len() as i64] }),
+            };
+            return self.step(op, vec![column]).unwrap_or(column);
+        }
         if self.below(5) == 0 {
             let halves = [&values[..cut], &values[cut..]]
                 .map(|half| self.input(integers(Dtype::Int64, half)));
@@ -128,7 +185,7 @@ impl Builder<'_> {
             vec![from, builder.integers(&values)]
         };
         let count = self.below(12);
-        Some(match self.below(16) {
+        Some(match self.below(23) {
             0..3 => (
                 Op::Concat(op::Concat { axis: axis as i64, output_layout: None }),
                 joined(self, Some(axis)),
@@ -198,6 +255,20 @@ impl Builder<'_> {
                 vec![from],
             ),
             14 => (Op::SequenceConcat(op::SequenceConcat), joined(self, Some(0))),
+            15 | 16 => {
+                let is_integer = count < 3 && spec.dtype().whole_range().is_some();
+                let dtype = if is_integer { Dtype::Int64 } else { self.generator.pick(FLOATS) };
+                (Op::Cast(op::Cast { dtype }), vec![from])
+            }
+            17 | 18 => (self.generator.reshape_op(shape), vec![from]),
+            19 | 20 => (self.generator.sequence_pool_op(), vec![from]),
+            21 => {
+                let (op, others) = self.generator.bag_of(rows, count);
+                (
+                    op,
+                    [from].into_iter().chain(others.into_iter().map(|it| self.input(it))).collect(),
+                )
+            }
             _ => {
                 let output_layout = Some(self.generator.layout(true));
                 (Op::Concat(op::Concat { axis: axis as i64, output_layout }), vec![from])
@@ -208,7 +279,7 @@ impl Builder<'_> {
     /// Adds a step if it is valid and small, and returns its first output.
     fn step(&mut self, op: Op, inputs: Vec<usize>) -> Option<usize> {
         let tensors: Vec<Tensor> = inputs.iter().map(|&at| self.values[at].clone()).collect();
-        let outputs = op.check(&Tensor::borrowed(&tensors)).ok()?.outputs;
+        let outputs = Stage::unmetered(&op, &tensors).ok()?.outputs;
         outputs.first().filter(|output| output.bytes() <= MAX_BYTES && output.shape().len() < 6)?;
         let first = self.values.len();
         self.values.extend(reference::run(&op, &tensors).ok()?);

@@ -1,11 +1,12 @@
 //! Every op again, one element at a time, straight from its definition. It shares nothing with the
 //! lowerings or the kernels, and takes valid requests only.
 
+use super::arithmetic::{Member, Number, pooled};
 use crate::{
     engine::{Computation, Request},
     error::Result,
-    op::{self, Op, Pieces, Truncate},
-    tensor::{Dtype, Layout, Level, Lod, Shape, Spec, Tensor},
+    op::{self, Missing, Op, Pieces, Pool, Truncate},
+    tensor::{Dtype, Layout, Level, Lod, Shape, Spec, Tensor, product},
 };
 
 /// A request's outputs. A program's steps are run one by one.
@@ -62,15 +63,20 @@ pub fn run(op: &Op, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
             let axis = axis_in(axis, shape.len());
             cut(first, axis, like.iter().map(|piece| (piece.shape[axis], piece.lod.clone())), skip)?
         }
-        Op::GatherRows(op::GatherRows { .. }) => {
+        Op::GatherRows(op::GatherRows { missing }) => {
             let index = integers(&inputs[1]);
-            let source = |row: u64| {
-                u64::try_from(index[row as usize])
-                    .ok()
-                    .filter(|&row| row < shape[0])
-                    .map(|row| (first, row))
+            let found: Vec<_> = index.iter().map(|&id| row_of(first, id, *missing)).collect();
+            let rows = match first.spec.encoding() {
+                None => {
+                    let source = |row: u64| found[row as usize].map(|row| (first, row));
+                    by_rows(first, index.len() as u64, Lod::NONE, source)?
+                }
+                Some(_) => {
+                    let bags =
+                        found.iter().map(|&row| vec![Member { row, weight: None }]).collect();
+                    pool_rows(first, bags, &Lod::NONE, (Pool::Sum, None, 0.0))?
+                }
             };
-            let rows = by_rows(first, index.len() as u64, Lod::NONE, source)?;
             let dims = Shape::joined(&[inputs[1].spec.shape(), &shape[1..]])?;
             let spec = Spec::new(first.spec.dtype(), dims, Layout::RowMajor)?;
             vec![Tensor::new(spec.with_lod(inputs[1].spec.lod().clone())?, rows.data)]
@@ -115,6 +121,73 @@ pub fn run(op: &Op, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
             pad(first, *length, &pad_value.element(first.spec.dtype())?, *truncate)?
         }
         Op::SequenceUnpad(_) => vec![unpad(first, &integers(&inputs[1]))?],
+        Op::EmbeddingBag(op) => vec![embedding_bag(op, inputs)?],
+        Op::SequencePool(op::SequencePool { pool, dtype, pad_value }) => {
+            let member = |row| Member { row: Some(row), weight: None };
+            let bags =
+                lod.levels()[lod.depth() - 1].sequences().map(|rows| rows.map(member).collect());
+            vec![pool_rows(first, bags.collect(), lod, (*pool, *dtype, *pad_value))?]
+        }
+        Op::Cast(op::Cast { dtype }) => vec![cast(first, *dtype)?],
+        Op::Reshape(op::Reshape { shape: wanted }) => {
+            let known: i64 = wanted.iter().filter(|&&dim| dim != -1).product();
+            let size = |&dim: &i64| if dim == -1 { product(shape) as i64 / known } else { dim };
+            let dims = Shape::from_signed(&Vec::from_iter(wanted.iter().map(size)))?;
+            let kept = if dims.first() == shape.first() { lod.clone() } else { Lod::NONE };
+            let spec = Spec::new(first.spec.dtype(), dims, Layout::RowMajor)?.with_lod(kept)?;
+            vec![Tensor::new(spec, first.data.clone())]
+        }
+    })
+}
+
+/// The row that an id gives, if any.
+fn row_of(table: &Tensor, id: i64, missing: Missing) -> Option<u64> {
+    let own = u64::try_from(id).ok().filter(|&row| row < table.spec.shape()[0]);
+    own.or(if let Missing::Row(row) = missing { Some(row as u64) } else { None })
+}
+
+fn embedding_bag(op: &op::EmbeddingBag, inputs: &[Tensor]) -> Result<Tensor> {
+    let (table, ids, spec) = (&inputs[0], integers(&inputs[1]), &inputs[1].spec);
+    let member = |at: u64| {
+        let (id, weights) = (ids[at as usize], inputs.get(2));
+        let weight = weights.map(|it| f32::from_le_bytes(it.data.as_chunks().0[at as usize]));
+        let row = row_of(table, id, op.missing);
+        let is_left_out =
+            Some(id) == op.padding_id || (row.is_none() && op.missing == Missing::Skip);
+        (!is_left_out).then_some(Member { row, weight })
+    };
+    let places: Vec<_> = match (spec.lod().levels().last(), spec.shape()) {
+        (Some(level), _) => level.sequences().collect(),
+        (None, dims) => (0..dims[0]).map(|bag| bag * dims[1]..(bag + 1) * dims[1]).collect(),
+    };
+    let bags = places.into_iter().map(|bag| bag.filter_map(member).collect()).collect();
+    pool_rows(table, bags, spec.lod(), (op.pool, op.dtype, 0.0))
+}
+
+/// The last level of `lod`, if it has any, made the bags.
+fn pool_rows(
+    rows: &Tensor,
+    bags: Vec<Vec<Member>>,
+    lod: &Lod,
+    (pool, dtype, empty): (Pool, Option<Dtype>, f64),
+) -> Result<Tensor> {
+    let dtype = dtype.unwrap_or(rows.spec.dtype());
+    let shape = Shape::joined(&[&[bags.len() as u64], &rows.spec.shape()[1..]])?;
+    let outer = Lod::new(lod.levels()[..lod.depth().saturating_sub(1)].to_vec())?;
+    let spec = Spec::new(dtype, shape, Layout::RowMajor)?.with_lod(outer)?;
+    Ok(Tensor::new(spec, pooled(rows, &bags, pool, dtype, empty).into()))
+}
+
+fn cast(input: &Tensor, to: Dtype) -> Result<Tensor> {
+    let (spec, from) = (&input.spec, input.spec.dtype());
+    let each = |bytes: &[u8]| match from == to {
+        true => bytes.to_vec(),
+        false => Number::read(from, bytes).written_as(to),
+    };
+    let data = input.data.chunks(from.bytes() as usize).flat_map(each).collect();
+    let stored = Tensor::new(Spec::new(to, spec.shape().clone(), spec.layout())?, data);
+    build(&stored, spec.shape(), spec.layout(), spec.lod().clone(), |index| {
+        Some(element(&stored, index))
     })
 }
 

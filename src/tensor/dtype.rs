@@ -1,11 +1,11 @@
-//! Element types. Ops only ever ask for an element's size.
+//! Element types.
 
-use std::fmt;
+use std::{fmt, ops::Range};
 
 use crate::error::{Result, error, quoted};
 
 /// The discriminants are the schema's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Dtype {
     Bool = 1,
     Int8,
@@ -77,6 +77,23 @@ impl Dtype {
 
     pub fn is_integer(self) -> bool {
         (Self::Int8 as u8..=Self::Uint64 as u8).contains(&(self as u8))
+    }
+
+    /// Whether it is a real float that can be computed with, which float8 is not.
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::Float16 | Self::Bfloat16 | Self::Float32 | Self::Float64)
+    }
+
+    /// The values of a bool or an integer.
+    pub fn whole_range(self) -> Option<Range<i128>> {
+        let bits = 8 * self.bytes();
+        match self {
+            Self::Bool => Some(0..2),
+            Self::Int8 | Self::Int16 | Self::Int32 | Self::Int64 => {
+                Some(-1 << (bits - 1)..1 << (bits - 1))
+            }
+            _ => self.is_integer().then(|| 0..1 << bits),
+        }
     }
 }
 

@@ -43,6 +43,12 @@ impl<'a> Integers<'a> {
         by_width!(self, |words, widen| words.iter().map(|&word| widen(word) as u64).collect())
     }
 
+    pub(super) fn widen_into(self, values: &mut [i64]) {
+        by_width!(self, |words, widen| {
+            values.iter_mut().zip(words).for_each(|(value, &word)| *value = widen(word))
+        })
+    }
+
     /// An entry as its sender wrote it, for a message.
     pub fn exact(self, at: usize) -> i128 {
         let value = self.get(at);

@@ -8,9 +8,9 @@ use crate::{
     limits::{MAX_EXTENT, MAX_LOD_LEVELS},
 };
 
-/// Offsets that start at 0, never decrease and fit an `i64`.
+/// Offsets that start at 0, never decrease and fit an `i64`. Cloning shares them.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Level(Vec<u64>);
+pub struct Level(Arc<Vec<u64>>);
 
 impl Level {
     pub fn from_offsets(offsets: Vec<i64>) -> Result<Self> {
@@ -25,9 +25,9 @@ impl Level {
             ));
         }
         if offsets.is_empty() {
-            return Ok(Self(vec![0]));
+            return Ok(Self(vec![0].into()));
         }
-        Ok(Self(offsets.into_iter().map(|offset| offset as u64).collect()))
+        Ok(Self(Arc::new(offsets.into_iter().map(|offset| offset as u64).collect())))
     }
 
     pub fn from_lengths(lengths: impl ExactSizeIterator<Item = i64>) -> Result<Self> {
@@ -40,7 +40,7 @@ impl Level {
             ensure!(end <= MAX_EXTENT, BadLod, "the lengths add up to 2^63 or more");
             offsets.push(end);
         }
-        Ok(Self(offsets))
+        Ok(Self(offsets.into()))
     }
 
     pub fn offsets(&self) -> &[u64] {
@@ -112,13 +112,18 @@ impl Lod {
                 offsets.extend(level.0[1..].iter().map(|offset| base + offset));
                 base += level.end();
             }
-            Level(offsets)
+            Level(offsets.into())
         };
         Self((depth > 0).then(|| (0..depth).map(append).collect()))
     }
 
     pub fn levels(&self) -> &[Level] {
         self.0.as_deref().unwrap_or(&[])
+    }
+
+    /// All but the last level, which is the LoD of a tensor with a row for each of that level's sequences.
+    pub fn outer(&self) -> Self {
+        Self(self.levels().split_last().filter(|it| !it.1.is_empty()).map(|it| it.1.into()))
     }
 
     /// Whether the two are clones of one LoD, which is quicker to ask than whether they are equal.

@@ -1,25 +1,32 @@
 //! Tensors and their parts: types that are checked when built, and trusted after.
 
 pub mod companions;
+mod convert;
 mod dtype;
+mod encoding;
 mod input;
 mod integers;
+mod keys;
 mod layout;
 mod lod;
+mod quantize;
 mod shape;
 mod table;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
+pub use convert::convert;
 pub use dtype::Dtype;
+pub use encoding::Encoding;
 pub use input::{Input, NamedRange, Payload};
 pub use integers::Integers;
+pub use keys::Keys;
 pub use layout::Layout;
 pub use lod::{Level, Lod};
 pub use shape::{Shape, product};
 use smallvec::SmallVec;
-pub use table::{Keys, Table};
+pub use table::Table;
 
 use crate::{
     error::{Result, ensure, error},
@@ -33,6 +40,8 @@ pub struct Spec {
     shape: Shape,
     layout: Layout,
     lod: Lod,
+    /// Set for a quantised table, whose dtype and shape are those of the values that it stands for.
+    encoding: Option<Encoding>,
     bytes: u64,
 }
 
@@ -41,7 +50,37 @@ impl Spec {
         layout.check_rank(&shape)?;
         let bytes = layout.elements(&shape).saturating_mul(dtype.bytes());
         ensure!(bytes <= MAX_EXTENT, BadTensor, "{dtype} {shape} is 2^63 bytes or more");
-        Ok(Self { dtype, shape, layout, lod: Lod::NONE, bytes })
+        Ok(Self { dtype, shape, layout, lod: Lod::NONE, encoding: None, bytes })
+    }
+
+    /// The quantised table that these bytes are.
+    pub fn decoded_as(&self, encoding: Encoding) -> Result<Self> {
+        let (Dtype::Uint8, &[rows, row_bytes]) = (self.dtype, &self.shape[..]) else {
+            let Self { dtype, shape, .. } = self;
+            return Err(error!(
+                BadTensor,
+                "{encoding} needs a uint8 matrix, but it is {dtype} {shape}"
+            ));
+        };
+        let trailer = encoding.trailer_bytes();
+        ensure!(
+            row_bytes > trailer,
+            BadTensor,
+            "its rows have {row_bytes} bytes, but one of {encoding} has its codes and then {trailer} of scale and bias"
+        );
+        let columns = (row_bytes - trailer) * encoding.codes_per_byte();
+        let values = Self::new(Dtype::Float32, Shape::joined(&[&[rows, columns]])?, self.layout)?;
+        Ok(Self { encoding: Some(encoding), bytes: self.bytes, ..values })
+    }
+
+    /// The dtype and dims that a file holds it as.
+    pub fn stored(&self) -> (Dtype, Vec<u64>) {
+        match self.encoding {
+            Some(encoding) => {
+                (Dtype::Uint8, vec![self.shape[0], encoding.row_bytes(self.shape[1])])
+            }
+            None => (self.dtype, self.shape.to_vec()),
+        }
     }
 
     pub fn with_lod(mut self, lod: Lod) -> Result<Self> {
@@ -69,6 +108,10 @@ impl Spec {
 
     pub fn lod(&self) -> &Lod {
         &self.lod
+    }
+
+    pub fn encoding(&self) -> Option<Encoding> {
+        self.encoding
     }
 
     /// The size of the data, block padding included.

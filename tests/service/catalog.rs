@@ -72,7 +72,7 @@ pub fn table(name: &str) -> Tensor {
 
 pub fn gather(name: &str, ids: &[i64], missing: Missing) -> RunRequest {
     request(
-        Kind::GatherRows(GatherRows { missing: missing.into() }),
+        Kind::GatherRows(GatherRows { missing: missing.into(), missing_row: 0 }),
         vec![table(name), int64s(ids)],
     )
 }
@@ -391,7 +391,11 @@ async fn a_gather_from_what_was_made_of_a_table_with_keys_is_refused() {
         client.run(RunRequest { inputs, work, ..Default::default() }).await
     };
     let lookup = |from, to| {
-        step(Kind::GatherRows(GatherRows { missing: Missing::Zero.into() }), &[from, "ids"], to)
+        step(
+            Kind::GatherRows(GatherRows { missing: Missing::Zero.into(), missing_row: 0 }),
+            &[from, "ids"],
+            to,
+        )
     };
     let joined = |from, to| step(Kind::Concat(Default::default()), from, to);
     let columns = Split { axis: 1, parts: 2, skip: vec![1], ..Default::default() };

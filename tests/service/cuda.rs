@@ -11,7 +11,7 @@ use tonic_types::StatusExt;
 use crate::{
     calls::*,
     catalog::{Folder, gather, npy, table},
-    conformance, lifecycle,
+    conformance, lifecycle, pooling,
     proto::{Device, Missing, RunRequest},
     server::{FREE_PORTS, Server, binary, eventually, failure},
     shared::{Object, range},
@@ -31,6 +31,7 @@ static DRIVER: LazyLock<PathBuf> = LazyLock::new(|| {
             "-std=c++17",
             "-O1",
             "-fno-strict-aliasing",
+            "-ffp-contract=off",
             "-shared",
             "-fPIC",
             "-Wall",
@@ -106,13 +107,26 @@ async fn every_conformance_case_passes() {
     assert_eq!(server.metric("batch_jobs_count{device=\"cpu\"}"), 0.0);
 }
 
+#[tokio::test]
+async fn a_quantised_table_is_pooled_where_it_lies_on_the_gpu() {
+    let folder = pooling::keyed_int8_table();
+    let flags = [&folder.flags()[..], &["--gpu-tables", "item"]].concat();
+    let watched = Watched::start(None, &flags);
+    watched.server.ready().await;
+    let request = pooling::means(pooling::missing(Missing::Zero, 0));
+    let response = watched.server.client().await.run(request).await.unwrap().into_inner();
+    assert_eq!(data(&response.outputs[0]), pooling::ending_in([0.5, 1.5]));
+    assert_eq!(response.stats.unwrap().device(), Device::Cuda);
+    assert_eq!(watched.calls("cuLaunchKernel"), 1);
+}
+
 #[test]
 fn the_self_test_passes_on_both_devices() {
     let output = on_stand_in().args(["selftest", "--no-huge", "--rounds", "30"]).output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success(), "{said}{}", String::from_utf8_lossy(&output.stderr));
     assert!(
-        said.contains("cuda:0: stand-in") && said.matches("1920 requests match").count() == 2,
+        said.contains("cuda:0: stand-in") && said.matches("2760 requests match").count() == 2,
         "{said}"
     );
 }
@@ -150,7 +164,7 @@ async fn thirty_two_mixed_requests_are_one_upload_one_launch_and_one_download() 
     let cases: Vec<_> = (0..32).map(|at| &valid[at * (valid.len() - 1) / 31]).collect();
     let ops: std::collections::HashSet<_> =
         cases.iter().map(|case| case.name.split('/').next()).collect();
-    assert_eq!((cases.len(), ops.len()), (32, 12));
+    assert_eq!((cases.len(), ops.len()), (32, 16));
     (0..).zip(&cases).for_each(|(id, case)| call.run(id, on_gpu(case.request.clone())));
     watched.release_workers(&mut call).await;
     let mut outcomes = call.finish().await;

@@ -24,7 +24,10 @@ async fn each_mistake_has_its_code_its_reason_and_a_message_that_names_it() {
         vec![LodLevel { offsets: offsets.into(), lengths: lengths.into() }]
     };
     let gather = |missing| {
-        request(Kind::GatherRows(GatherRows { missing }), vec![random(&[3, 2]), int64s(&[0, -1])])
+        request(
+            Kind::GatherRows(GatherRows { missing, missing_row: 0 }),
+            vec![random(&[3, 2]), int64s(&[0, -1])],
+        )
     };
     let repeat =
         |count| request(Kind::RepeatRows(RepeatRows {}), vec![random(&[1, 4]), int64s(&[count])]);

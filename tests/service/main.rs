@@ -12,6 +12,7 @@ mod errors;
 mod fairness;
 mod lifecycle;
 mod overload;
+mod pooling;
 mod raw;
 mod repeats;
 mod security;

@@ -2,9 +2,11 @@
 
 #include <ucontext.h>
 
+#include <cmath>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <vector>
 
 [[noreturn]] static void violation(const char* what) {
@@ -55,6 +57,32 @@ static void __syncthreads() {
 static unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (unsigned __int128)a * b >> 64; }
 static unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 static unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { return (uint64_t(high) << 32 | low) >> (shift & 31); }
+
+template <typename To, typename From> static To same_bits(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
+static float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
+static unsigned __float_as_uint(float value) { return same_bits<unsigned>(value); }
+static long long __double_as_longlong(double value) { return same_bits<long long>(value); }
+// These round once each only if the compiler is told -ffp-contract=off.
+static float __fadd_rn(float a, float b) { return a + b; }
+static float __fmul_rn(float a, float b) { return a * b; }
+static float __fdiv_rn(float a, float b) { return a / b; }
+static float __fmaf_rn(float a, float b, float c) { return std::fma(a, b, c); }
+static float __fsqrt_rn(float value) { return std::sqrt(value); }
+
+static float half_to_float(unsigned short bits) {
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const float finite = exponent == 0 ? std::ldexp(float(fraction), -24) : std::ldexp(float(1024 + fraction), exponent - 25);
+    const float magnitude = exponent < 31 ? finite : fraction == 0 ? INFINITY : NAN;
+    return bits >> 15 ? -magnitude : magnitude;
+}
+
+// A card gives this one NaN for all.
+static unsigned short float_to_half(float value) {
+    if (std::isnan(value)) return 0x7fff;
+    const float magnitude = std::fmin(std::fabs(value), 65536.0f);
+    const int exponent = std::ilogb(std::fmax(magnitude, 0x1p-14f));
+    return std::signbit(value) << 15 | (((exponent + 14) << 10) + int(std::nearbyint(std::ldexp(magnitude, 10 - exponent))));
+}
 
 #define __device__
 #define __global__

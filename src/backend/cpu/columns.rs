@@ -6,11 +6,13 @@
 #![allow(unsafe_code)]
 
 use super::{
-    prefetch::{self, L1, L2},
     runs::{self, Strided},
     shuffles::Vector,
 };
-use crate::plan::Direction;
+use crate::{
+    plan::Direction,
+    prefetch::{self, L1, L2},
+};
 
 /// How many rows of a column are joined in one turn: few, unless that would be only a few bytes.
 pub const SHORT_TURN: usize = 4;

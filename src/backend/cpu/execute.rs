@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::{
     columns::{Column, Shape},
+    compute::{self, Band, Convert, Reduce},
     dispatch,
     grid::{Grid, Spaced},
     isa::Mode,
@@ -19,8 +20,8 @@ use super::{
 use crate::{
     backend::Work,
     plan::{
-        Direction, Interleave, Loop, MAX_LOOPS, Move, Part, Pass, Place, Rows, Share, Span,
-        SpanSource, Unit,
+        Bags, Conversion, Direction, Interleave, Kernel, Loop, MAX_LOOPS, Move, Part, Pass, Place,
+        Rows, Share, Span, SpanSource, Unit,
     },
 };
 
@@ -106,13 +107,77 @@ impl Walker<'_> {
                     let index = &index[steps.start as usize..steps.end as usize];
                     self.gather(&moves[*at], index, dst_first + steps.start);
                 }
+                (Unit::Single(at), Rows::Bags { first_bag, dst_first, bags }) => {
+                    let some = first_bag + steps.start..first_bag + steps.end;
+                    self.pool(&moves[*at], bags, some, dst_first + steps.start);
+                }
             }
+        }
+    }
+
+    /// This part's share of the columns of a move that computes, from these rows on.
+    fn band(&self, each: &Move, conversion: Conversion, src_row: u64, dst_row: u64) -> Band {
+        let (src, columns) = (each.src.expect("it computes"), self.share.range(each.columns()));
+        Band {
+            conversion,
+            src: self.src(&src, src_row),
+            src_stride: src.row_stride as usize,
+            dst: self.dst(&each.dst, dst_row),
+            dst_stride: each.dst.row_stride as usize,
+            row_columns: each.columns() as usize,
+            columns: columns.start as usize..columns.end as usize,
+            fill: self.pass.fill(),
+        }
+    }
+
+    unsafe fn pool(&self, each: &Move, bags: &Bags, some: Range<u64>, dst_row: u64) {
+        let Kernel::Reduce(conversion, reduction) = each.kernel else {
+            unreachable!("a plan has only reductions under a map of bags")
+        };
+        let (band, offsets) = (self.band(each, conversion, 0, dst_row), bags.offsets(some));
+        let members = &bags.members()[..offsets[offsets.len() - 1] as usize];
+        let work = Reduce { band, reduction, offsets, members, weights: bags.weights() };
+        // SAFETY: the plan's check covered every member that is not blank.
+        unsafe { compute::reduce(self.mode.isa, &work) }
+    }
+
+    /// A converting move over consecutive destination rows.
+    #[inline(never)]
+    unsafe fn convert(
+        &self,
+        each: &Move,
+        how: Conversion,
+        source: SpanSource,
+        dst_row: u64,
+        rows: u64,
+    ) {
+        let src_row =
+            if let SpanSource::From(row) | SpanSource::Repeat(row) = source { row } else { 0 };
+        let (mut band, mut rows) = (self.band(each, how, src_row, dst_row), rows as usize);
+        // SAFETY: the band's rows are the move's, in the steps that the caller vouches for.
+        unsafe {
+            match source {
+                SpanSource::Blank => return (0..rows).for_each(|row| band.fill_row(row)),
+                SpanSource::Repeat(_) => band.src_stride = 0,
+                SpanSource::From(_) if rows > 1 && each.is_contiguous() => {
+                    (band.columns.end, rows) = (band.columns.end * rows, 1);
+                }
+                SpanSource::From(_) => {}
+            }
+            compute::convert(self.mode.isa, &Convert { band, rows, index: None });
         }
     }
 
     unsafe fn gather(&self, each: &Move, index: &[u64], dst_row: u64) {
         // SAFETY: the plan's check covered every entry of the index that is not blank.
         unsafe {
+            if let Kernel::Convert(conversion) = each.kernel {
+                let (band, rows) = (self.band(each, conversion, 0, dst_row), index.len());
+                return compute::convert(
+                    self.mode.isa,
+                    &Convert { band, rows, index: Some(index) },
+                );
+            }
             if let Some(src) =
                 each.src.filter(|_| each.loops.is_empty() && self.share == Share::WHOLE)
             {
@@ -136,6 +201,10 @@ impl Walker<'_> {
     /// One move over consecutive destination rows.
     #[inline(always)]
     unsafe fn span(&self, each: &Move, source: SpanSource, dst_row: u64, rows: u64) {
+        if let Kernel::Convert(conversion) = each.kernel {
+            // SAFETY: these are the rows that the caller vouches for.
+            return unsafe { self.convert(each, conversion, source, dst_row, rows) };
+        }
         // A null source stands for the fill.
         let (src, src_stride) = match (&each.src, source) {
             (Some(src), SpanSource::From(row)) => (self.src(src, row), src.row_stride),

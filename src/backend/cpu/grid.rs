@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::prefetch::{self, L1, LINE_BYTES};
 use crate::plan::Direction;
+use crate::prefetch::{self, L1, LINE_BYTES};
 
 /// Repays setting up the copy of one lane.
 const MIN_TILE_ROWS: usize = 16;

@@ -3,12 +3,12 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod columns;
+mod compute;
 mod dispatch;
 mod execute;
 mod family;
 mod grid;
 mod isa;
-mod prefetch;
 mod runs;
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX2 runs them"))]
 mod shuffles;
@@ -56,7 +56,7 @@ impl Backend for Cpu {
         let passes = work.plan().passes();
         let runs: u64 =
             passes.map(|(pass, map)| pass.moves().len() as u64 * (16 + map.steps())).sum();
-        work.plan().moved_bytes() + 2 * runs
+        work.plan().cost_bytes() + 2 * runs
     }
 
     fn batch_bytes(&self) -> u64 {

@@ -9,8 +9,10 @@ use std::{
     sync::atomic::{Ordering, compiler_fence},
 };
 
-use super::prefetch::{self, FOR_WRITE, L2};
-use crate::plan::{BLANK, Fill};
+use crate::{
+    plan::{BLANK, Fill},
+    prefetch::{self, FOR_WRITE, L2},
+};
 
 /// From here on the C library's copy repays its call.
 const LIBRARY_BYTES: usize = 2048;

@@ -25,6 +25,16 @@ impl Slots<'_> {
     }
 }
 
+/// The offsets of one row map's tables.
+#[derive(Clone, Copy)]
+pub struct MapTables {
+    /// Its index, its spans or its bags' members.
+    pub rows: u64,
+    /// Where each of its bags starts.
+    pub offsets: u64,
+    pub weights: Option<u64>,
+}
+
 /// The kernel's instructions, as they are written.
 pub struct Encoder {
     pub start: u64,

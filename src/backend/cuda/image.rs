@@ -9,8 +9,8 @@
 //! batch uses, which puts this stretch at the launch's `origin`.
 
 use super::{
-    copy,
-    encoder::{Encoder, Slots},
+    compute, copy,
+    encoder::{Encoder, MapTables, Slots},
     gpu::Gpu,
     interleave,
     records::Launch,
@@ -18,7 +18,7 @@ use super::{
 use crate::{
     backend::Work,
     error::Result,
-    plan::{Rows, Unit},
+    plan::{RowMap, Rows, Unit},
 };
 
 /// A cache line of the device. It also pads every slot to the 16 bytes that the kernel may read.
@@ -78,9 +78,7 @@ impl<'a> Image<'a> {
                 offsets.push(table.map_or_else(|| upload(bytes), |table| table - base));
             }
             for (_, map) in work.plan.passes() {
-                if let Rows::Index { index, .. } = map.rows() {
-                    offsets.push(upload(bytemuck::cast_slice(index)));
-                }
+                offsets.extend(uploads(map).map(&mut upload));
             }
         }
 
@@ -111,14 +109,29 @@ impl<'a> Image<'a> {
     }
 }
 
-/// `indices` starts with the offsets of this plan's indices, and is moved past them.
+/// The tables of a row map that the kernel reads as they are.
+pub fn uploads(map: &RowMap) -> impl Iterator<Item = &[u8]> {
+    let tables = match map.rows() {
+        Rows::Range { .. } | Rows::Spans(_) => [None; 3],
+        Rows::Index { index, .. } => [Some(bytemuck::cast_slice(index)), None, None],
+        Rows::Bags { first_bag, bags, .. } => [
+            Some(bytemuck::cast_slice(bags.members())),
+            Some(bytemuck::cast_slice(bags.offsets(*first_bag..first_bag + map.steps()))),
+            bags.weights().map(bytemuck::cast_slice),
+        ],
+    };
+    tables.into_iter().flatten()
+}
+
+/// `indices` starts with the offsets of this plan's [`uploads`], and is moved past them.
 fn add_plan(out: &mut Encoder, work: &Work<Tuning>, slots: &Slots<'_>, indices: &mut &[u64]) {
     for ((pass, map), units) in work.plan.passes().zip(&work.plan.tuning().passes) {
-        let table = match map.rows() {
-            Rows::Range { .. } => 0,
-            Rows::Index { .. } => indices.split_off_first().copied().unwrap_or(0),
+        let mut own = uploads(map).map_while(|_| indices.split_off_first().copied());
+        let rows = match map.rows() {
             Rows::Spans(spans) => out.table(spans.iter().map(copy::span_record)),
+            _ => own.next().unwrap_or(0),
         };
+        let tables = MapTables { rows, offsets: own.next().unwrap_or(0), weights: own.next() };
         for unit in units.iter().filter(|_| map.steps() > 0) {
             let moves = match unit {
                 Unit::Interleave(found) if map.steps() > 1 => {
@@ -130,8 +143,10 @@ fn add_plan(out: &mut Encoder, work: &Work<Tuning>, slots: &Slots<'_>, indices: 
                 Unit::Single(at) => &pass.moves()[*at..=*at],
             };
             for each in moves {
-                if !interleave::add_transposition(out, slots, each, map) {
-                    copy::add(out, slots, each, pass.fill(), map, table);
+                if let Some(conversion) = each.kernel.conversion() {
+                    compute::add(out, slots, (each, conversion), pass.fill(), (map, tables));
+                } else if !interleave::add_transposition(out, slots, each, map) {
+                    copy::add(out, slots, each, pass.fill(), map, rows);
                 }
             }
         }

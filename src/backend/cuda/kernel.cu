@@ -16,13 +16,26 @@ struct alignas(16) u128 { u32 part[4]; };
 #endif
 #define INLINE static __device__ __forceinline__
 
+#ifdef __CUDA_ARCH__
+INLINE float half_to_float(u16 bits) { float value; asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits)); return value; }
+INLINE u16 float_to_half(float value) { u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); return bits; }
+#endif
+
 constexpr u32 THREADS = 256;
 constexpr u32 IN_FLIGHT = 4;  // Words that a thread loads before it stores any.
 constexpr u32 INTERLEAVE_TILE_BYTES = 32768;
 constexpr u64 BLANK = ~0ull;
+constexpr u64 NO_WEIGHTS = ~0ull;
 
-enum Kind : u32 { COPY, SHIFTED_COPY, JOIN, SPLIT };
+enum Kind : u32 { COPY, SHIFTED_COPY, JOIN, SPLIT, CONVERT, REDUCE };
 enum RowsKind : u32 { RANGE, INDEX, SPANS };
+// The schema's dtypes, and then the quantised rows.
+enum Format : u32 {
+    NONE, BOOL, INT8, UINT8, INT16, UINT16, INT32, UINT32, INT64, UINT64, FLOAT16, BFLOAT16, FLOAT32, FLOAT64,
+    INT8_ROWWISE = 64, INT4_ROWWISE
+};
+enum Combine : u32 { ADD, FMA, MAX };
+enum PoolDivisor : u32 { ONE, COUNT, ROOT_OF_COUNT };
 
 struct Task { u32 first_tile; Kind kind; u64 record; };
 struct Divisor { u64 value, magic; };
@@ -38,6 +51,17 @@ struct Copy {
     u64 fill[2];
     u32 word_bytes, axis_count;
     RowsKind rows_kind;
+    u32 unused;
+};
+
+// A move whose words are the elements of its result. A reduction's rows are its bags, and the table
+// of rows holds their members.
+struct Compute {
+    Copy rows;
+    u64 offsets, weights;
+    Format from, via, to;
+    Combine combine;
+    PoolDivisor divisor;
     u32 unused;
 };
 
@@ -204,6 +228,180 @@ INLINE void copy_shifted(u8* base, const Copy& copy, u32 tile) {
     }
 }
 
+// ---- Conversions and reductions --------------------------------------------------------------
+//
+// All arithmetic is spelt in intrinsics that round once, so that the compiler fuses nothing and
+// the bits are the CPU's.
+
+// A stored float, or a quantised code with its row's scale and bias.
+struct Element { float value, scale, bias; };
+
+// A scale lies after a row's codes, and so at any address.
+template <u32 bytes> INLINE u32 load_unaligned(const u8* base, u64 offset) {
+    if (offset % bytes == 0) return bytes == 4 ? load<u32>(base, offset) : load<u16>(base, offset);
+    u32 word = 0;
+#pragma unroll
+    for (u32 at = 0; at < bytes; at++) word |= u32(load<u8>(base, offset + at)) << 8 * at;
+    return word;
+}
+
+template <Format format> INLINE Element load_element(const u8* base, u64 row, u64 column, u64 columns) {
+    if (format == FLOAT32) return {load<float>(base, row, column), 0, 0};
+    if (format == FLOAT16) return {half_to_float(load<u16>(base, row, column)), 0, 0};
+    if (format == BFLOAT16) return {__uint_as_float(u32(load<u16>(base, row, column)) << 16), 0, 0};
+    if (format == INT8_ROWWISE) {
+        const u32 scale = load_unaligned<4>(base, row + columns), bias = load_unaligned<4>(base, row + columns + 4);
+        return {float(load<u8>(base, row, column)), __uint_as_float(scale), __uint_as_float(bias)};
+    }
+    const u16 scale = load_unaligned<2>(base, row + columns / 2), bias = load_unaligned<2>(base, row + columns / 2 + 2);
+    return {float(load<u8>(base, row, column / 2) >> column % 2 * 4 & 15), half_to_float(scale), half_to_float(bias)};
+}
+
+// A quantised row gives what a bag of it alone sums to.
+template <Format format> INLINE float value_of(Element element) {
+    return format < INT8_ROWWISE ? element.value : __fmaf_rn(element.scale, element.value, __fadd_rn(0.0f, element.bias));
+}
+
+INLINE void store_word(u8* base, u64 place, u32 bytes, u64 word) {
+    switch (bytes) {
+        case 8: return store(base, place, word);
+        case 4: return store(base, place, u32(word));
+        case 2: return store(base, place, u16(word));
+        default: return store(base, place, u8(word));
+    }
+}
+
+INLINE u32 round_to_bfloat16(float value) {
+    const u32 bits = __float_as_uint(value);
+    return (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+}
+
+// The bits of a result. Every NaN becomes the one quiet NaN.
+INLINE u64 float_word(float value, Format via, Format to) {
+    if (value != value) return to == FLOAT64 ? 0x7ff8ull << 48 : to == FLOAT32 ? 0x7fc00000 : to == FLOAT16 ? 0x7e00 : 0x7fc0;
+    if (via == FLOAT16) value = half_to_float(float_to_half(value));
+    if (via == BFLOAT16) value = __uint_as_float(round_to_bfloat16(value));
+    switch (to) {
+        case FLOAT16: return float_to_half(value);
+        case BFLOAT16: return round_to_bfloat16(value) >> 16;
+        case FLOAT32: return __float_as_uint(value);
+        default: return __double_as_longlong(double(value));
+    }
+}
+
+// On its way to 16 bits a double is rounded to odd, which keeps what the last rounding needs to know.
+INLINE u64 double_word(double value, Format to) {
+    if (to == FLOAT64 && value == value) return __double_as_longlong(value);
+    float single = float(value);
+    if (to != FLOAT32 && value == value && double(single) != value) {
+        const bool overshot = value > 0 ? double(single) > value : double(single) < value;
+        single = __uint_as_float((__float_as_uint(single) - overshot) | 1);
+    }
+    return float_word(single, NONE, to);
+}
+
+// The host has checked that an integer fits its new type.
+INLINE u64 integer_word(const u8* base, u64 row, u64 column, Format from, Format to) {
+    long long value;
+    switch (from) {
+        case BOOL: value = load<u8>(base, row, column) != 0; break;
+        case INT8: value = load<signed char>(base, row, column); break;
+        case UINT8: value = load<u8>(base, row, column); break;
+        case INT16: value = load<short>(base, row, column); break;
+        case UINT16: value = load<u16>(base, row, column); break;
+        case INT32: value = load<int>(base, row, column); break;
+        case UINT32: value = load<u32>(base, row, column); break;
+        default: value = load<long long>(base, row, column);
+    }
+    if (to < FLOAT16) return value;
+    const bool is_negative = from != UINT64 && value < 0;
+    u64 magnitude = is_negative ? 0 - u64(value) : u64(value);
+    if (magnitude >> 53 != 0 && to != FLOAT64) magnitude = (magnitude | ((magnitude & 0x7ff) + 0x7ff)) & ~0x7ffull;
+    return double_word(is_negative ? -double(magnitude) : double(magnitude), to);
+}
+
+template <Format format> INLINE u64 lane_word(const u8* base, const Compute& task, const Position& at) {
+    const Element element = load_element<format>(base, at.src, at.word, task.rows.run_words.value);
+    return float_word(value_of<format>(element), task.via, task.to);
+}
+
+INLINE u64 converted_word(const u8* base, const Compute& task, const Position& at) {
+    switch (task.from) {
+        case FLOAT32: return lane_word<FLOAT32>(base, task, at);
+        case FLOAT16: return lane_word<FLOAT16>(base, task, at);
+        case BFLOAT16: return lane_word<BFLOAT16>(base, task, at);
+        case INT8_ROWWISE: return lane_word<INT8_ROWWISE>(base, task, at);
+        case INT4_ROWWISE: return lane_word<INT4_ROWWISE>(base, task, at);
+        case FLOAT64: return double_word(load<double>(base, at.src, at.word), task.to);
+        default: return integer_word(base, at.src, at.word, task.from, task.to);
+    }
+}
+
+INLINE void convert(u8* base, const Compute& task, u32 tile) {
+    const Copy& rows = task.rows;
+#pragma unroll 1
+    for (u32 turn = 0; turn < IN_FLIGHT && word_index(tile, turn) < rows.words; turn++) {
+        const Position at = locate(base, rows, tile, word_index(tile, turn));
+        const u64 word = at.blank ? rows.fill[0] : converted_word(base, task, at);
+        store_word(base, at.dst + at.word * rows.word_bytes, rows.word_bytes, word);
+    }
+}
+
+// One column of a bag that is not empty. Neighbouring threads read neighbouring columns of each row.
+template <Format format> INLINE float pool(const u8* base, const Compute& task, u64 start, u64 end, u64 column) {
+    const Copy& rows = task.rows;
+    float sum = 0;
+#pragma unroll 1
+    for (u64 first = start; first < end; first += IN_FLIGHT) {
+        Element elements[IN_FLIGHT] = {};
+#pragma unroll
+        for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
+            const u64 member = first + turn < end ? load<u64>(base, rows.rows, first + turn) : BLANK;
+            if (member == BLANK) continue;
+            elements[turn] = load_element<format>(base, rows.src + member * rows.src_row_stride, column, rows.run_words.value);
+        }
+#pragma unroll
+        for (u32 turn = 0; turn < IN_FLIGHT; turn++) {
+            if (first + turn >= end) break;
+            const Element element = elements[turn];
+            const float value = value_of<format>(element);
+            if (task.combine == ADD) {
+                sum = __fadd_rn(sum, value);
+            } else if (task.combine == MAX) {
+                sum = first + turn == start || value > sum ? value : sum;
+            } else {
+                const float weight = task.weights == NO_WEIGHTS ? 1.0f : load<float>(base, task.weights, first + turn);
+                sum = format < INT8_ROWWISE
+                    ? __fmaf_rn(weight, value, sum)
+                    : __fmaf_rn(__fmul_rn(weight, element.scale), element.value, __fadd_rn(sum, __fmul_rn(weight, element.bias)));
+            }
+        }
+    }
+    if (task.divisor == ONE) return sum;
+    return __fdiv_rn(sum, task.divisor == COUNT ? float(end - start) : __fsqrt_rn(float(end - start)));
+}
+
+INLINE void reduce(u8* base, const Compute& task, u32 tile) {
+    const Copy& rows = task.rows;
+    u64 bag = u64(tile) * THREADS + threadIdx.x;
+    if (bag >= rows.words) return;
+    const u64 column = divide(bag, rows.run_words);
+    const u64 start = load<u64>(base, task.offsets, bag), end = load<u64>(base, task.offsets, bag + 1);
+    u64 word = rows.fill[0];
+    if (start < end) {
+        float result;
+        switch (task.from) {
+            case FLOAT32: result = pool<FLOAT32>(base, task, start, end, column); break;
+            case FLOAT16: result = pool<FLOAT16>(base, task, start, end, column); break;
+            case BFLOAT16: result = pool<BFLOAT16>(base, task, start, end, column); break;
+            case INT8_ROWWISE: result = pool<INT8_ROWWISE>(base, task, start, end, column); break;
+            default: result = pool<INT4_ROWWISE>(base, task, start, end, column);
+        }
+        word = float_word(result, task.via, task.to);
+    }
+    store_word(base, rows.dst + bag * rows.dst_row_stride + column * rows.word_bytes, rows.word_bytes, word);
+}
+
 // ---- Interleaves -----------------------------------------------------------------------------
 
 // One block's rows of one band. Shared memory holds them packed, in the wide rows' order.
@@ -359,6 +557,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) run_tasks(u8* base, u64
     if (task.kind == JOIN || task.kind == SPLIT) {
         return run_interleave(base, reinterpret_cast<u8*>(shared), load<Interleave>(base, task.record), task.kind == JOIN, tile);
     }
+    if (task.kind == CONVERT) return convert(base, load<Compute>(base, task.record), tile);
+    if (task.kind == REDUCE) return reduce(base, load<Compute>(base, task.record), tile);
     const Copy copy = load<Copy>(base, task.record);
     if (task.kind == SHIFTED_COPY) return copy_shifted(base, copy, tile);
     switch (copy.word_bytes) {

@@ -1,6 +1,7 @@
 //! The CUDA backend: one kernel that runs any batch of plans, fed by two workers for each GPU.
 
 mod channel;
+mod compute;
 mod copy;
 mod driver;
 mod encoder;
@@ -30,14 +31,13 @@ impl Backend for Arc<Gpu> {
         let padded = |bytes: u64| bytes.next_multiple_of(SLOT_ALIGN);
         let tables = plan.passes().map(|(pass, map)| {
             let rows = match map.rows() {
-                Rows::Range { .. } => 0,
-                Rows::Index { index, .. } => size_of_val(&index[..]),
-                Rows::Spans(spans) => size_of_val(&spans[..]),
+                Rows::Spans(spans) => padded(size_of_val(&spans[..]) as u64),
+                _ => image::uploads(map).map(|table| padded(table.len() as u64)).sum(),
             };
             let records = pass.moves().iter().map(|each| {
                 if each.loops.is_empty() { 256 + each.run_bytes.min(1024) } else { 16 << 10 }
             });
-            padded(rows as u64) + records.sum::<u64>()
+            rows + records.sum::<u64>()
         });
         let uploads = inputs.iter().filter(|input| self.address_of(input).is_none());
         let slots =

@@ -5,6 +5,10 @@ use bytemuck::{Pod, Zeroable};
 pub const THREADS: u32 = 256;
 pub const COPY_TILE_WORDS: u64 = 4 * THREADS as u64;
 pub const INTERLEAVE_TILE_BYTES: u64 = 32768;
+pub const NO_WEIGHTS: u64 = u64::MAX;
+/// The formats that are no dtypes.
+pub const INT8_ROWWISE: u32 = 64;
+pub const INT4_ROWWISE: u32 = 65;
 
 /// The kernel's arguments, and its number of blocks.
 #[derive(Clone, Copy)]
@@ -21,6 +25,8 @@ pub enum Kind {
     ShiftedCopy,
     Join,
     Split,
+    Convert,
+    Reduce,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -90,6 +96,20 @@ pub struct Copy {
     pub word_bytes: u32,
     pub axis_count: u32,
     pub rows_kind: u32,
+    pub unused: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Compute {
+    pub rows: Copy,
+    pub offsets: u64,
+    pub weights: u64,
+    pub from: u32,
+    pub via: u32,
+    pub to: u32,
+    pub combine: u32,
+    pub divisor: u32,
     pub unused: u32,
 }
 

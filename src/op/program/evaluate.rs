@@ -68,7 +68,10 @@ impl Evaluation {
             }
             match self.fuse_step(meter)? {
                 None => self.end_step(),
-                Some(Obstacle::Layout) => return Ok(self.run_alone()),
+                Some(Obstacle::Layout) => {
+                    self.steps.bind(self.fused_steps, meter)?;
+                    return Ok(self.run_alone());
+                }
                 Some(Obstacle::Views(mut values)) => {
                     values.sort_unstable();
                     values.dedup();
@@ -113,13 +116,12 @@ impl Evaluation {
         Ok(None)
     }
 
-    /// Runs the next step as the op that it is, on stored inputs.
+    /// Runs the next step, which is bound, as the op that it is, on stored inputs.
     fn run_alone(&mut self) -> Progress {
         let (program, steps) = (Arc::clone(&self.steps.program), &mut self.steps);
         let (step, (outline, binding)) =
             (&program.steps[self.fused_steps], &mut steps.checked[self.fused_steps]);
-        let binding =
-            binding.take().expect("a step that takes layouts is bound when it is checked");
+        let binding = binding.take().expect("the step was just bound");
         let inputs = step.inputs.iter().map(|&value| steps.values[value].tensor.data.clone());
         let stage = Stage::of(outline.key.clone(), outline.outputs.clone(), binding, inputs);
         let stage = Stage { missing_ids: steps.missing_ids, ..stage };

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     op::{fused::Kind, key::Key, splice::Splice},
-    plan::Direction,
+    plan::{Direction, Fill, Kernel},
     tensor::{Layout, Spec, product},
 };
 
@@ -59,23 +59,24 @@ impl Views {
         let unless_empty = |values: Vec<usize>| {
             if values.is_empty() { Ok(()) } else { Err(Obstacle::Views(values)) }
         };
-        let integers = step.op.integer_input().and_then(|at| step.inputs.get(at).copied());
+        let read = step.op.read_inputs().filter_map(|at| step.inputs.get(at).copied());
         // A step whose counts are not built has not been checked either.
-        unless_empty(self.among(integers.as_slice()))?;
+        unless_empty(self.among(&SmallVec::<[_; 2]>::from_iter(read)))?;
         let (outline, sources) = (&steps.checked[at].0, steps.sources(at));
+        if !is_row_major(&outline.key) {
+            return unless_empty(self.among(sources)).and(Err(Obstacle::Layout));
+        }
         let lead = match &outline.key {
-            Key::Splice(splice) if !is_row_major(splice) => {
-                return unless_empty(self.among(sources)).and(Err(Obstacle::Layout));
-            }
-            Key::Splice(Splice { axis: 0, .. }) => {
-                let first = sources.iter().find_map(|&value| self.get(value));
-                first.map_or(stored_lead(steps.spec(sources[0])), |view| view.lead)
-            }
+            Key::Splice(Splice { axis: 0, .. }) => self.lead_among(steps, sources),
             Key::Splice(splice) => splice.axis,
+            // A stored value is taken an element to a row, and any other in the rows that it has.
+            Key::Elements(_) => steps.spec(sources[0]).shape().len(),
             Key::Rows { .. } | Key::Fused(_) => outline.row_dims,
         };
-        let differs = |value: &usize| self.get(*value).is_some_and(|view| view.lead != lead);
-        unless_empty(sources.iter().copied().filter(differs).collect())?;
+        let resists = |&value: &usize| {
+            self.get(value).is_some_and(|view| !suits(view, steps.spec(value), &outline.key, lead))
+        };
+        unless_empty(sources.iter().copied().filter(resists).collect())?;
         let copies = if splits(&outline.key) { outline.outputs.len() } else { 1 };
         let bands = copies * self.bands(sources);
         if bands > MAX_NEW_BANDS + sources.len() + outline.outputs.len() {
@@ -84,8 +85,67 @@ impl Views {
         Ok((lead, BAND_BYTES * (1 + bands as u64)))
     }
 
+    /// For a splice on axis 0, which takes any leading dims as rows: those that a view already has.
+    fn lead_among(&self, steps: &Steps, sources: &[usize]) -> usize {
+        let own = |&value: &usize| {
+            let (view, spec) = (self.get(value).filter(|view| !view.is_flat())?, steps.spec(value));
+            (1..=spec.shape().len()).rfind(|&lead| view.has_rows(spec, lead))
+        };
+        sources.iter().find_map(own).unwrap_or_else(|| stored_lead(steps.spec(sources[0])))
+    }
+
     /// A view for each of the step's outputs that has bytes to move, in order.
     pub fn fuse(
+        &self,
+        steps: &Steps,
+        at: usize,
+        lead: usize,
+        derived: &mut Derivations,
+    ) -> Results {
+        let (outline, source) = (&steps.checked[at].0, steps.sources(at)[0]);
+        let dtypes = || (steps.spec(source).dtype(), outline.outputs[0].dtype());
+        let needs_no_view = || {
+            let output = &steps.values[steps.program.steps[at].outputs.start];
+            output.is_given || output.tensor.spec.bytes() == 0
+        };
+        match outline.key {
+            Key::Elements(_) | Key::Rows { kernel: Kernel::Reduce(..), .. } if needs_no_view() => {
+                smallvec![]
+            }
+            Key::Elements(elements) => {
+                let (from, to) = dtypes();
+                smallvec![self.view(steps, source, lead).cast(elements.kernel, from, to)]
+            }
+            Key::Rows { kernel: kernel @ Kernel::Reduce(..), fill, .. } => {
+                let (bags, fill) = (Map::Own { step: at, at: 0 }, fill.unwrap_or(Fill::ZERO));
+                let (from, to) = dtypes();
+                smallvec![match self.get(source) {
+                    Some(_) => {
+                        self.view(steps, source, lead).pooled(
+                            (kernel, from, to),
+                            (bags, fill),
+                            derived,
+                        )
+                    }
+                    None => {
+                        View::of_bags(
+                            self.source(steps, source),
+                            kernel,
+                            &outline.outputs[0],
+                            bags,
+                            fill,
+                        )
+                    }
+                }]
+            }
+            Key::Rows { .. } | Key::Splice(_) | Key::Fused(_) => {
+                self.rearrange(steps, at, lead, derived)
+            }
+        }
+    }
+
+    /// The same for a step that only moves rows or columns.
+    fn rearrange(
         &self,
         steps: &Steps,
         at: usize,
@@ -102,7 +162,7 @@ impl Views {
             let own = Map::Own { step: at, at: number };
             match key {
                 Key::Rows { fill, .. } => Rows { view, map: own, kind: Kind::Mapped(*fill) },
-                Key::Splice(_) | Key::Fused(_) => {
+                Key::Splice(_) | Key::Elements(_) | Key::Fused(_) => {
                     let map = if lead > 1 {
                         Map::Folded { step: at, at: number, value, lead }
                     } else {
@@ -123,7 +183,7 @@ impl Views {
             (_, true) if first.bytes() == 0 => smallvec![],
             (_, false) if outputs[0].bytes() == 0 => smallvec![],
             (Some(_), false) => {
-                smallvec![View::join_columns(lead, views.iter().map(|view| &**view))]
+                smallvec![View::join_columns(views.iter().map(|view| &**view))]
             }
             (Some(splice), true) => {
                 let (unit, mut end) =
@@ -162,8 +222,11 @@ impl Views {
 
     pub fn emit(&self, steps: &Steps, values: &[usize]) -> Emitted {
         let moved = values.iter().filter(|&&value| !steps.values[value].is_computed);
-        let views: Vec<_> =
-            moved.map(|&value| self.view(steps, value, stored_lead(steps.spec(value)))).collect();
+        let as_it_is = |&value: &usize| match self.get(value) {
+            Some(view) => Cow::Borrowed(view),
+            None => self.view(steps, value, stored_lead(steps.spec(value))),
+        };
+        let views: Vec<_> = moved.map(as_it_is).collect();
         Emitted::of(views.iter().map(|view| &**view))
     }
 
@@ -175,19 +238,34 @@ impl Views {
         values.iter().map(|&value| self.get(value).map_or(1, View::bands)).sum()
     }
 
-    /// `lead` is for a value that is stored.
+    /// `lead` is for a value that is stored or flat.
     fn view(&self, steps: &Steps, value: usize, lead: usize) -> Cow<'_, View> {
-        let temporary = match self.0.get(value) {
-            Some(State::Viewed(view)) => return Cow::Borrowed(view),
-            Some(State::Stored(temporary)) => temporary.clone(),
-            None => None,
-        };
-        let tensor = &steps.values[value].tensor;
-        Cow::Owned(View::of(
-            Source { value, data: tensor.data.clone(), _temporary: temporary },
-            &tensor.spec,
-            lead,
-        ))
+        let spec = steps.spec(value);
+        match self.get(value) {
+            Some(view) => view.recut(value, spec, lead).map_or(Cow::Borrowed(view), Cow::Owned),
+            None => Cow::Owned(View::of(self.source(steps, value), spec, lead)),
+        }
+    }
+
+    fn source(&self, steps: &Steps, value: usize) -> Source {
+        let temporary =
+            if let Some(State::Stored(temporary)) = self.0.get(value) { temporary } else { &None };
+        Source {
+            value,
+            data: steps.values[value].tensor.data.clone(),
+            _temporary: temporary.clone(),
+        }
+    }
+}
+
+/// Whether a step can take one of its sources as this view, with `lead` dims as rows.
+fn suits(view: &View, spec: &Spec, key: &Key, lead: usize) -> bool {
+    let has_rows = view.is_flat() || view.has_rows(spec, lead);
+    match key {
+        Key::Elements(elements) => view.can_take(elements.kernel),
+        Key::Rows { kernel: kernel @ Kernel::Reduce(..), .. } => has_rows && view.can_take(*kernel),
+        Key::Rows { .. } | Key::Fused(_) => has_rows && !view.pools(),
+        Key::Splice(splice) => has_rows && !(splits(key) && splice.axis > 0 && view.is_quantised()),
     }
 }
 
@@ -200,7 +278,13 @@ fn splits(key: &Key) -> bool {
     matches!(key, Key::Splice(splice) if splice.direction == Direction::Split)
 }
 
-fn is_row_major(splice: &Splice) -> bool {
-    let layouts = splice.pieces.iter().map(|piece| piece.layout);
-    layouts.chain([splice.layout]).all(|layout| layout == Layout::RowMajor)
+fn is_row_major(key: &Key) -> bool {
+    match key {
+        Key::Splice(splice) => {
+            let layouts = splice.pieces.iter().map(|piece| piece.layout);
+            layouts.chain([splice.layout]).all(|layout| layout == Layout::RowMajor)
+        }
+        Key::Elements(elements) => elements.layout == Layout::RowMajor,
+        Key::Rows { .. } | Key::Fused(_) => true,
+    }
 }

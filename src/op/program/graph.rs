@@ -105,6 +105,17 @@ impl Program {
         self.needed_until[value] > 0
     }
 
+    /// The values that the host may read. A step that keeps its input's bytes passes that on.
+    pub fn read_values(&self) -> impl Iterator<Item = usize> {
+        let mut is_read = vec![false; self.needed_until.len()];
+        for step in self.steps.iter().rev() {
+            let passes_on = step.op.may_keep_bytes() && step.outputs.clone().any(|at| is_read[at]);
+            let read = step.op.read_inputs().chain(passes_on.then_some(0));
+            read.filter_map(|at| step.inputs.get(at)).for_each(|&value| is_read[value] = true);
+        }
+        (0..is_read.len()).filter(move |&value| is_read[value])
+    }
+
     pub fn label(&self) -> OpLabel {
         if self.recipe.is_some() { OpLabel::RECIPE } else { OpLabel::PROGRAM }
     }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::steps::Steps;
 use crate::{
     op::{fused::Fused, key::Key, stage::Stage},
-    plan::{Composition, RowMap, Spans},
+    plan::{Bags, Composition, RowMap, Rows, Spans},
     tensor::product,
 };
 
@@ -28,8 +28,21 @@ pub enum Map {
 
 pub enum Derivation {
     Blanks(Map),
-    RangeOf { outer: Map, inner: Map },
-    Composed { outer: Map, inner: Map, covered: bool, keep_blanks: bool },
+    RangeOf {
+        outer: Map,
+        inner: Map,
+    },
+    Composed {
+        outer: Map,
+        inner: Map,
+        covered: bool,
+        keep_blanks: bool,
+    },
+    /// A step's bags, of the rows that `inner` gives.
+    Pooled {
+        bags: Map,
+        inner: Map,
+    },
 }
 
 /// The results of one call's derivations so far.
@@ -47,6 +60,9 @@ impl Maps {
         let bytes = |derivation: &Derivation| match *derivation {
             Derivation::Blanks(map) => self.get(map, steps).runs() as u64 * Spans::BYTES_EACH,
             Derivation::RangeOf { .. } => 0,
+            Derivation::Pooled { bags, .. } => {
+                size_of_val(bags_of(&self.get(bags, steps)).members()) as u64
+            }
             Derivation::Composed { outer, inner, covered, keep_blanks } => {
                 let (outer, inner) = (&self.get(outer, steps), &self.get(inner, steps));
                 Composition { outer, inner, covered, keep_blanks }.bytes()
@@ -62,6 +78,9 @@ impl Maps {
             let get = |map| self.get(map, steps);
             let map = match *derivation {
                 Derivation::Blanks(map) => get(map).blanks(),
+                Derivation::Pooled { bags, inner } => {
+                    RowMap::bags(bags_of(&get(bags)).through(&get(inner)))
+                }
                 Derivation::RangeOf { outer, inner } => get(outer).range_of(&get(inner)),
                 Derivation::Composed { outer, inner, covered, keep_blanks } => {
                     Composition { outer: &get(outer), inner: &get(inner), covered, keep_blanks }
@@ -110,4 +129,9 @@ impl Maps {
             Map::Derived(number) => Cow::Borrowed(&self.0[number]),
         }
     }
+}
+
+fn bags_of(map: &RowMap) -> &Bags {
+    let Rows::Bags { bags, .. } = map.rows() else { unreachable!("a step that pools binds bags") };
+    bags
 }

@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::graph::{Program, Step};
 use crate::{
     error::{Result, ensure, error, quoted},
     op::{
+        key::Key,
         meter::{Meter, Pause},
-        operator::Role,
         outline::{Binding, Outline},
     },
     tensor::{Spec, Table, Tensor},
@@ -31,6 +30,8 @@ pub(super) struct Value {
     pub tensor: Tensor,
     /// Whether it is the work of the host rather than of a plan.
     pub is_computed: bool,
+    /// Whether its bytes come with the request or from the host, so that no plan has to build it.
+    pub is_given: bool,
     /// A table with keys whose rows it has, though it has lost their keys.
     lost_keys: Option<Arc<Table>>,
 }
@@ -39,14 +40,15 @@ impl Steps {
     /// An input may lack its data only for [`Steps::check`].
     pub fn new(program: Arc<Program>, inputs: impl Iterator<Item = Tensor>) -> Self {
         let mut values = Vec::with_capacity(program.needed_until.len().min(128));
-        values.extend(inputs.map(|tensor| Value { tensor, is_computed: false, lost_keys: None }));
+        let given = |tensor| Value { tensor, is_computed: false, is_given: true, lost_keys: None };
+        values.extend(inputs.map(given));
         let checked = Vec::with_capacity(program.steps.len().min(64));
         Self { program, values, checked, missing_ids: 0 }
     }
 
     /// The number of the step that the last error in checking came from.
     pub fn checked_steps(&self) -> usize {
-        self.checked.len()
+        self.checked.len().min(self.program.steps.len() - 1)
     }
 
     /// Checks the steps up to the first whose size depends on bytes that are not at hand. Returns
@@ -62,39 +64,57 @@ impl Steps {
             check_names(step, outline.outputs.len()).map_err(blame)?;
             let lost_keys = self.lost_keys(step, outline.key.sources()).map_err(blame)?;
             // Later checks need the LoDs that binding builds. Indices decide none, and can wait.
-            let can_wait = op.input(Role::Ids).or(op.input(Role::Index)).is_some();
-            let described = VALUE_BYTES * (inputs.len() + step.outputs.len()) as u64;
-            meter.charge(described.saturating_add(if can_wait {
-                0
-            } else {
-                outline.binding_bytes()
-            }))?;
+            let (can_wait, described) =
+                (op.binds_late(), VALUE_BYTES * (inputs.len() + step.outputs.len()) as u64);
+            match can_wait {
+                true => meter.charge(described)?,
+                false => meter.charge_binding(&outline, described)?,
+            }
             let binding =
                 (!can_wait).then(|| op.bind(&inputs, &mut outline)).transpose().map_err(blame)?;
             drop(inputs);
 
             let computed = binding.as_ref().map_or(&[][..], |binding| &binding.computed);
             let moved = outline.outputs.len() - computed.len();
+            let first = &self.values[step.inputs[0]];
+            let keeps_bytes = matches!(outline.key, Key::Elements(it) if it.changes_nothing());
+            let mut kept = (keeps_bytes && first.is_given).then(|| first.tensor.data.clone());
             for (at, spec) in outline.outputs.iter().enumerate() {
                 let is_computed = at >= moved;
-                let data = if is_computed { computed[at - moved].clone() } else { Bytes::new() };
+                let data =
+                    if is_computed { Some(computed[at - moved].clone()) } else { kept.take() };
                 let lost_keys = lost_keys.clone().filter(|_| !is_computed);
                 self.values.push(Value {
-                    tensor: Tensor::new(spec.clone(), data),
+                    is_given: data.is_some(),
+                    tensor: Tensor::new(spec.clone(), data.unwrap_or_default()),
                     is_computed,
                     lost_keys,
                 });
             }
             self.checked.push((outline, binding));
         }
+        self.check_outputs()?;
         Ok(true)
     }
 
-    /// Binds a checked step, if its check has not. Its integer input must have its data.
+    fn check_outputs(&self) -> Result<()> {
+        let mut outputs = self.program.outputs.iter().zip(&*self.program.output_names);
+        match outputs.find(|&(&value, _)| self.spec(value).encoding().is_some()) {
+            None => Ok(()),
+            Some((_, name)) => Err(error!(
+                DtypeMismatch,
+                "{}: output {} is a quantised table; gather_rows gives its rows",
+                self.program.title(),
+                quoted(name)
+            )),
+        }
+    }
+
+    /// Binds a checked step, if its check has not. The inputs that it reads must have their data.
     pub(super) fn bind(&mut self, at: usize, meter: &mut Meter) -> Result<(), Pause> {
         let (step, (outline, binding)) = (&self.program.steps[at], &mut self.checked[at]);
         if binding.is_none() {
-            meter.charge(outline.binding_bytes())?;
+            meter.charge_binding(outline, 0)?;
             let bound = step.op.bind(&inputs_of(step, &self.values), outline);
             self.missing_ids +=
                 binding.insert(bound.map_err(|cause| self.program.blame(at, cause))?).missing_ids;
@@ -120,7 +140,7 @@ impl Steps {
     /// in its output would take the caller's keys for row numbers.
     fn lost_keys(&self, step: &Step, sources: usize) -> Result<Option<Arc<Table>>> {
         let mut sources = step.inputs[..sources].iter().map(|&value| &self.values[value]);
-        if step.op.input(Role::Ids).is_none() {
+        if !step.op.signature().takes_ids() {
             return Ok(sources.find_map(Value::keyed_table).cloned());
         }
         match sources.find_map(|source| source.lost_keys.as_ref()) {

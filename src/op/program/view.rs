@@ -6,7 +6,8 @@
 //! row 1      | user 0         | item 4    | 1     |
 //! ```
 //!
-//! A view takes a tensor's first `lead` dims together as its rows, and the rest as a row's bytes.
+//! A view takes some leading dims of a tensor together as its rows, and the rest as a row's bytes.
+//! A cast or a pooling changes the kernels of its bands.
 
 use std::{ops::Range, sync::Arc};
 
@@ -17,8 +18,8 @@ use smallvec::{SmallVec, smallvec};
 use super::maps::{Derivation, Map};
 use crate::{
     op::fused::{Fused, Kind},
-    plan::{Move, Place},
-    tensor::{Spec, product},
+    plan::{Conversion, Fill, Format, Kernel, Move, Place},
+    tensor::{Dtype, Spec, product},
 };
 
 /// A stored value.
@@ -33,9 +34,11 @@ pub struct Source {
 struct Band {
     /// `None` for a band of fill.
     source: Option<Arc<Source>>,
+    kernel: Kernel,
     src_offset: u64,
     src_stride: u64,
     dst_offset: u64,
+    /// As it is written.
     width: u64,
 }
 
@@ -50,7 +53,6 @@ struct Layer {
 /// Its bands write each of its bytes once.
 #[derive(Clone)]
 pub struct View {
-    pub lead: usize,
     row_bytes: u64,
     /// Whether there are layers, and each writes every row.
     covered: bool,
@@ -83,6 +85,22 @@ impl Layer {
     }
 }
 
+impl Band {
+    /// All of each row of a source.
+    fn whole(source: Option<Arc<Source>>, kernel: Kernel, width: u64) -> Self {
+        let src_stride = kernel.source_bytes(width);
+        Self { source, kernel, src_offset: 0, src_stride, dst_offset: 0, width }
+    }
+
+    /// With another kernel after its own, which turns elements of `from` into those of `to`.
+    fn then(&self, next: Kernel, from: Dtype, to: Dtype) -> Option<Self> {
+        let resized = |bytes: u64| (bytes / from.bytes()).saturating_mul(to.bytes());
+        let kernel = if self.source.is_some() { self.kernel.then(next)? } else { Kernel::Copy };
+        let (dst_offset, width) = (resized(self.dst_offset), resized(self.width));
+        Some(Self { kernel, dst_offset, width, ..self.clone() })
+    }
+}
+
 impl Derivations {
     fn add(&mut self, derivation: Derivation) -> Map {
         self.list.push(derivation);
@@ -91,24 +109,125 @@ impl Derivations {
 }
 
 impl View {
+    /// A stored value, whose first `lead` dims are its rows.
     pub fn of(source: Source, spec: &Spec, lead: usize) -> Self {
         if spec.bytes() == 0 {
-            return Self { lead, row_bytes: 0, covered: false, layers: Vec::new() };
+            return Self { row_bytes: 0, covered: false, layers: Vec::new() };
         }
-        let width = spec.bytes() / product(&spec.shape()[..lead]);
-        let (map, source) = (Map::All { value: source.value, lead }, Some(Arc::new(source)));
-        let band = Band { source, src_offset: 0, src_stride: width, dst_offset: 0, width };
-        let layers = vec![Layer { map, kind: Kind::Identity, bands: smallvec![band] }];
-        Self { lead, row_bytes: width, covered: true, layers }
+        let kernel = match Format::of(spec) {
+            Format::Plain(_) => Kernel::Copy,
+            quantised => Kernel::Convert(Conversion::new(quantised, spec.dtype())),
+        };
+        let map = Map::All { value: source.value, lead };
+        let band = Band::whole(Some(Arc::new(source)), kernel, row_bytes(spec, lead));
+        Self::of_band(band, map, Kind::Identity)
+    }
+
+    /// The bags that `map` makes of a stored value's rows.
+    pub fn of_bags(source: Source, kernel: Kernel, output: &Spec, map: Map, fill: Fill) -> Self {
+        let band = Band::whole(Some(Arc::new(source)), kernel, row_bytes(output, 1));
+        Self::of_band(band, map, Kind::Pooled(fill))
+    }
+
+    fn of_band(band: Band, map: Map, kind: Kind) -> Self {
+        let row_bytes = band.width;
+        Self { row_bytes, covered: true, layers: vec![Layer { map, kind, bands: smallvec![band] }] }
+    }
+
+    /// Whether its rows are the first `lead` dims of the value that it is.
+    pub fn has_rows(&self, spec: &Spec, lead: usize) -> bool {
+        self.row_bytes == row_bytes(spec, lead)
+    }
+
+    /// Its one band, if that is a whole source from end to end. Such a view can be cut into any rows.
+    fn flat_band(&self) -> Option<&Band> {
+        let [Layer { kind: Kind::Identity, bands, .. }] = &self.layers[..] else { return None };
+        let [band] = &bands[..] else { return None };
+        (band.src_stride == band.kernel.source_bytes(band.width)).then_some(band)
+    }
+
+    pub fn is_flat(&self) -> bool {
+        self.flat_band().is_some()
+    }
+
+    /// A flat view again, with the first `lead` dims of the value that it is as its rows.
+    pub fn recut(&self, value: usize, spec: &Spec, lead: usize) -> Option<Self> {
+        let Band { source, kernel, .. } = self.flat_band()?;
+        let band = Band::whole(source.clone(), *kernel, row_bytes(spec, lead));
+        Some(Self::of_band(band, Map::All { value, lead }, Kind::Identity))
+    }
+
+    /// Whether any band pools. Taking its rows by a map would pool a bag again for each use.
+    pub fn pools(&self) -> bool {
+        self.layers.iter().any(|layer| matches!(layer.kind, Kind::Pooled(_)))
+    }
+
+    /// Whether any band reads quantised rows, which it can only do whole.
+    pub fn is_quantised(&self) -> bool {
+        self.all_bands().any(|band| band.kernel.is_quantised())
+    }
+
+    /// Whether its bands can take this kernel after their own. Bags need every band to give every
+    /// row, or zeros for it.
+    pub fn can_take(&self, next: Kernel) -> bool {
+        let gives_rows = |layer: &Layer| {
+            layer.kind.fill().is_none_or(|fill| fill == Fill::ZERO)
+                && layer.bands.iter().all(|band| band.source.is_some())
+        };
+        let fits = match next {
+            Kernel::Reduce(..) => self.covered && self.layers.iter().all(gives_rows),
+            Kernel::Copy | Kernel::Convert(_) => true,
+        };
+        fits && self.all_bands().all(|band| band.kernel.then(next).is_some())
+    }
+
+    /// With a kernel that it can take, which turns elements of `from` into those of `to`. `layer`
+    /// gives each layer's new map and kind.
+    fn then(
+        &self,
+        (next, from, to): (Kernel, Dtype, Dtype),
+        mut layer: impl FnMut(&Layer) -> (Map, Kind),
+    ) -> Self {
+        let band = |band: &Band| band.then(next, from, to).expect("it can take the kernel");
+        let layers = self.layers.iter().map(|own| {
+            let (map, kind) = layer(own);
+            Layer { map, kind, bands: own.bands.iter().map(band).collect() }
+        });
+        let row_bytes = (self.row_bytes / from.bytes()).saturating_mul(to.bytes());
+        Self { row_bytes, covered: self.covered, layers: layers.collect() }
+    }
+
+    pub fn cast(&self, kernel: Kernel, from: Dtype, to: Dtype) -> Self {
+        match kernel {
+            Kernel::Copy => self.clone(),
+            _ => self.then((kernel, from, to), |layer| (layer.map, layer.kind.cast(from, to))),
+        }
+    }
+
+    /// The bags that a map makes of its rows.
+    pub fn pooled(
+        &self,
+        kernel: (Kernel, Dtype, Dtype),
+        (bags, fill): (Map, Fill),
+        derived: &mut Derivations,
+    ) -> Self {
+        self.then(kernel, |layer| match layer.kind {
+            Kind::Identity => (bags, Kind::Pooled(fill)),
+            _ => (derived.add(Derivation::Pooled { bags, inner: layer.map }), Kind::Pooled(fill)),
+        })
+    }
+
+    fn all_bands(&self) -> impl Iterator<Item = &Band> {
+        self.layers.iter().flat_map(|layer| &layer.bands)
     }
 
     pub fn bands(&self) -> usize {
         self.layers.iter().map(|layer| layer.bands.len()).sum()
     }
 
-    /// Side by side. All have one lead and as many rows, or no bytes.
-    pub fn join_columns<'a>(lead: usize, views: impl Iterator<Item = &'a Self>) -> Self {
-        let mut joined = Self { lead, row_bytes: 0, covered: true, layers: Vec::new() };
+    /// Side by side. All have as many rows, or no bytes.
+    pub fn join_columns<'a>(views: impl Iterator<Item = &'a Self>) -> Self {
+        let mut joined = Self { row_bytes: 0, covered: true, layers: Vec::new() };
         let mut plain = None;
         for view in views.filter(|view| view.row_bytes > 0) {
             for layer in &view.layers {
@@ -130,12 +249,12 @@ impl View {
         joined
     }
 
-    /// Some bytes of every row.
+    /// Some whole elements of every row, if it is not quantised.
     pub fn columns(&self, bytes: Range<u64>) -> Self {
         let clip = |band: &Band| {
             let start = band.dst_offset.max(bytes.start);
             let width = (band.dst_offset + band.width).min(bytes.end).checked_sub(start)?;
-            let src_offset = band.src_offset + (start - band.dst_offset);
+            let src_offset = band.src_offset + band.kernel.source_bytes(start - band.dst_offset);
             (width > 0).then(|| Band {
                 src_offset,
                 dst_offset: start - bytes.start,
@@ -158,24 +277,26 @@ impl View {
         lead: usize,
         derived: &mut Derivations,
     ) -> Self {
-        let row_bytes = spec.bytes() / product(&spec.shape()[..lead]);
-        let mut joined = Self { lead, row_bytes, covered: inputs.len() == 1, layers: Vec::new() };
+        let row_bytes = row_bytes(spec, lead);
+        let mut joined = Self { row_bytes, covered: inputs.len() == 1, layers: Vec::new() };
         for rows in inputs {
             joined.layers.extend(rows.view.layers.iter().map(|layer| rows.apply(layer, derived)));
             joined.covered &= rows.view.covered && rows.keeps_blanks();
             if !rows.keeps_blanks() {
-                let band = Band {
-                    source: None,
-                    src_offset: 0,
-                    src_stride: 0,
-                    dst_offset: 0,
-                    width: row_bytes,
-                };
+                let band = Band::whole(None, Kernel::Copy, row_bytes);
                 let map = derived.add(Derivation::Blanks(rows.map));
                 joined.layers.push(Layer { map, kind: rows.kind, bands: smallvec![band] });
             }
         }
         joined
+    }
+}
+
+/// For a value that has some bytes. If it is quantised, this is the size of what a row stands for.
+fn row_bytes(spec: &Spec, lead: usize) -> u64 {
+    match spec.encoding() {
+        None => spec.bytes() / product(&spec.shape()[..lead]),
+        Some(_) => product(&spec.shape()[lead..]) * spec.dtype().bytes(),
     }
 }
 
@@ -192,8 +313,8 @@ impl Rows<'_> {
         let (covered, keep_blanks) = (self.view.covered, self.keeps_blanks());
         let (map, kind) = match (self.kind, layer.kind) {
             (kind, Kind::Identity) if keep_blanks => (outer, kind),
-            (Kind::Ranged, Kind::Ranged) => {
-                (derived.add(Derivation::RangeOf { outer, inner }), Kind::Ranged)
+            (Kind::Ranged, Kind::Ranged | Kind::Pooled(_)) => {
+                (derived.add(Derivation::RangeOf { outer, inner }), layer.kind)
             }
             (outer_kind, inner_kind) => {
                 let fill = inner_kind.fill().or(outer_kind.fill().filter(|_| keep_blanks));
@@ -228,7 +349,7 @@ impl Emitted {
                         row_stride: band.src_stride,
                     });
                     let dst = Place { slot, offset: band.dst_offset, row_stride: view.row_bytes };
-                    passes[pass].1.push(Move::new(src, dst, band.width, []));
+                    passes[pass].1.push(Move::of_kernel(band.kernel, src, dst, band.width));
                 }
             }
         }

@@ -15,7 +15,7 @@ use crate::{
         encode,
         proto::{self, tensor_service_server::TensorService},
     },
-    tensor::Tensor,
+    tensor::{Encoding, Tensor},
 };
 
 pub struct NativeControl {
@@ -87,6 +87,11 @@ fn table((name, Tensor { spec, table, .. }): (&String, &Tensor)) -> proto::Table
         shape: spec.shape().signed(),
         keyed: table.as_ref().is_some_and(|table| table.keys.is_some()),
         device: if on_gpu { proto::Device::Cuda } else { proto::Device::Cpu }.into(),
+        encoding: i32::from(match spec.encoding() {
+            None => proto::Encoding::Unspecified,
+            Some(Encoding::Int8Rowwise) => proto::Encoding::Int8Rowwise,
+            Some(Encoding::Int4Rowwise) => proto::Encoding::Int4Rowwise,
+        }),
     }
 }
 

@@ -19,14 +19,14 @@ pub enum Model {
 }
 
 impl Model {
-    /// An op hides a recipe of the same name.
+    /// A recipe comes before an op of its name, even one that is not loaded, so that a new op hides none.
     pub fn find(catalog: &Snapshot, name: &str, version: &str) -> Result<Self> {
         ensure!(
             version.is_empty() || version == VERSION,
             NotFound,
             "every model has version {VERSION} only"
         );
-        if let Some(op) = Signature::named(name) {
+        if let Some(op) = Signature::named(name).filter(|_| !catalog.has_recipe(name)) {
             return Ok(Self::Op(op));
         }
         match catalog.recipe(name) {
@@ -95,6 +95,8 @@ fn typical_ports(op: &Signature) -> [Vec<Port>; 2] {
                 Role::Rows => (Dtype::Float32, 2, 0),
                 Role::Sequences => (Dtype::Float32, 2, 1),
                 Role::Stacked => (Dtype::Float32, 3, 0),
+                Role::Bags => (Dtype::Int64, 1, 1),
+                Role::Weights => (Dtype::Float32, 1, 0),
                 Role::Ids | Role::Index | Role::Counts => (Dtype::Int64, 1, 0),
             };
             Port {

@@ -16,7 +16,7 @@ pub const DEVICE: &str = "device";
 const OF_TENSORS: [&str; 3] =
     ["shared_memory_region", "shared_memory_offset", "shared_memory_byte_size"];
 /// What PyTorch, NumPy, TensorFlow and Paddle call some of ours.
-const SYNONYMS: [(&str, &str); 12] = [
+const SYNONYMS: [(&str, &str); 17] = [
     ("dim", "axis"),
     ("dims", "axis"),
     ("dimension", "axis"),
@@ -29,6 +29,11 @@ const SYNONYMS: [(&str, &str); 12] = [
     ("paddingvalue", "pad_value"),
     ("fillvalue", "pad_value"),
     ("isreverse", "reverse"),
+    ("mode", "pool"),
+    ("combiner", "pool"),
+    ("pooltype", "pool"),
+    ("paddingidx", "padding_id"),
+    ("newshape", "shape"),
 ];
 /// Longer names are near none of ours, and are not compared.
 const MAX_NAME_BYTES: usize = 64;

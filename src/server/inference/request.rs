@@ -45,6 +45,11 @@ pub fn draft(
                 inputs.push(Input { name: input.to_owned(), ..Input::bare(Payload::Table(table)) });
             }
             (_, choice) if name == DEVICE => device = decode_device(choice)?,
+            // A dtype may be spelt as this protocol spells a datatype.
+            (_, Some(ParameterChoice::StringParam(text))) if name == "dtype" => {
+                let text = datatypes::dtype(&text).map_or(text, |dtype| dtype.name().to_owned());
+                params.push((name, Param::Text(text)));
+            }
             (_, choice) => params.push((name, param(choice)?)),
         }
     }

@@ -7,7 +7,7 @@ use crate::{
     engine::{DeviceKind, Draft, Wanted},
     error::{Error, Result, ensure, error},
     metrics::OpLabel,
-    op::{self, Like, Missing, NamedStep, Op, PadValue, Pieces, Truncate},
+    op::{self, Like, Missing, NamedStep, Op, PadValue, Pieces, Pool, Truncate},
     tensor::{Dtype, Input, Layout, Level, Lod, NamedRange, Payload, Shape},
 };
 
@@ -26,6 +26,10 @@ pub fn label(request: &proto::RunRequest) -> OpLabel {
             Kind::SequenceConcat(_) => op::SequenceConcat::SIGNATURE.label,
             Kind::SequencePad(_) => op::SequencePad::SIGNATURE.label,
             Kind::SequenceUnpad(_) => op::SequenceUnpad::SIGNATURE.label,
+            Kind::EmbeddingBag(_) => op::EmbeddingBag::SIGNATURE.label,
+            Kind::SequencePool(_) => op::SequencePool::SIGNATURE.label,
+            Kind::Cast(_) => op::Cast::SIGNATURE.label,
+            Kind::Reshape(_) => op::Reshape::SIGNATURE.label,
         },
         Some(Work::Program(_)) => OpLabel::PROGRAM,
         Some(Work::Recipe(_)) => OpLabel::RECIPE,
@@ -120,12 +124,9 @@ fn op(kind: Kind) -> Result<Op> {
             })
         }
         Kind::Stack(op) => Op::Stack(op::Stack { axis: op.axis }),
-        Kind::GatherRows(op) => Op::GatherRows(op::GatherRows {
-            missing: match known(op.missing, "missing")? {
-                proto::Missing::Unspecified => Missing::Refuse,
-                proto::Missing::Zero => Missing::Zero,
-            },
-        }),
+        Kind::GatherRows(op) => {
+            Op::GatherRows(op::GatherRows { missing: missing(op.missing, op.missing_row)? })
+        }
         Kind::ScatterRows(op) => Op::ScatterRows(op::ScatterRows { rows: op.rows }),
         Kind::RepeatRows(_) => Op::RepeatRows(op::RepeatRows),
         Kind::SequenceToBatch(op) => {
@@ -146,7 +147,49 @@ fn op(kind: Kind) -> Result<Op> {
             },
         }),
         Kind::SequenceUnpad(_) => Op::SequenceUnpad(op::SequenceUnpad),
+        Kind::EmbeddingBag(op) => Op::EmbeddingBag(op::EmbeddingBag {
+            pool: pool(op.pool)?,
+            dtype: result_dtype(op.dtype)?,
+            padding_id: op.padding_id,
+            missing: missing(op.missing, op.missing_row)?,
+        }),
+        Kind::SequencePool(op) => Op::SequencePool(op::SequencePool {
+            pool: pool(op.pool)?,
+            dtype: result_dtype(op.dtype)?,
+            pad_value: op.pad_value,
+        }),
+        Kind::Cast(op) => Op::Cast(op::Cast {
+            dtype: result_dtype(op.dtype)?
+                .ok_or_else(|| error!(BadRequest, "dtype must be given"))?,
+        }),
+        Kind::Reshape(op) => Op::Reshape(op::Reshape { shape: op.shape }),
     })
+}
+
+fn missing(number: i32, missing_row: i64) -> Result<Missing> {
+    Ok(match known(number, "missing")? {
+        proto::Missing::Row => Missing::Row(missing_row),
+        _ if missing_row != 0 => return Err(Missing::stray_row()),
+        proto::Missing::Unspecified => Missing::Refuse,
+        proto::Missing::Zero => Missing::Zero,
+        proto::Missing::Skip => Missing::Skip,
+    })
+}
+
+fn pool(number: i32) -> Result<Pool> {
+    Ok(match known(number, "pool")? {
+        proto::Pool::Unspecified => return Err(Pool::unspecified()),
+        proto::Pool::Sum => Pool::Sum,
+        proto::Pool::Mean => Pool::Mean,
+        proto::Pool::Sqrt => Pool::Sqrt,
+        proto::Pool::Max => Pool::Max,
+        proto::Pool::First => Pool::First,
+        proto::Pool::Last => Pool::Last,
+    })
+}
+
+fn result_dtype(number: i32) -> Result<Option<Dtype>> {
+    known::<proto::Dtype>(number, "dtype").map(|_| Dtype::from_number(number))
 }
 
 fn like(piece: proto::Like) -> Result<Like> {

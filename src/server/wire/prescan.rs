@@ -77,10 +77,12 @@ const CONCAT_GRAD: Schema = Schema(&[
     any(&[3], Kind::Integers),
 ]);
 const BATCH_TO_SEQUENCE: Schema = Schema(&[lod(&[2])]);
+const RESHAPE: Schema = Schema(&[dims(&[1])]);
 const OP: Schema = Schema(&[
     any(&[2], Kind::Message(&SPLIT)),
     any(&[3], Kind::Message(&CONCAT_GRAD)),
     any(&[9], Kind::Message(&BATCH_TO_SEQUENCE)),
+    any(&[16], Kind::Message(&RESHAPE)),
 ]);
 const STEP: Schema = Schema(&[
     any(&[1], Kind::Message(&OP)),

@@ -3,11 +3,13 @@
 use std::{arch::x86_64::*, ops::Range};
 
 use super::tiles::blocks;
-use crate::backend::cpu::{
-    columns::{self, Column, LONG_TURN, SHORT_TURN, Shape},
+use crate::{
+    backend::cpu::{
+        columns::{self, Column, LONG_TURN, SHORT_TURN, Shape},
+        runs::{self, Run, Walk},
+        shuffles::{BLOCK, MAX_ROW_BYTES, Spot, Vector},
+    },
     prefetch::{self, L1},
-    runs::{self, Run, Walk},
-    shuffles::{BLOCK, MAX_ROW_BYTES, Spot, Vector},
 };
 
 /// The shape must have been worked out for these columns.

@@ -3,10 +3,12 @@
 use std::{arch::x86_64::*, ptr};
 
 use super::tiles::blocks;
-use crate::backend::cpu::{
-    isa::Isa,
+use crate::{
+    backend::cpu::{
+        isa::Isa,
+        runs::{self, Run, Walk},
+    },
     prefetch::{self, L1, L2},
-    runs::{self, Run, Walk},
 };
 
 #[target_feature(enable = "avx2")]

@@ -15,9 +15,9 @@ use crate::{
     backend::cpu::{
         grid::{Grid, Lanes},
         isa::Isa,
-        prefetch::LINE_BYTES,
     },
     plan::Direction,
+    prefetch::LINE_BYTES,
 };
 
 /// Tiles that are put together before they are written stay in the first-level cache.

@@ -6,9 +6,9 @@ use crate::{
     backend::cpu::{
         grid::{Grid, Lanes},
         isa::Isa,
-        prefetch::LINE_BYTES,
     },
     plan::Direction,
+    prefetch::LINE_BYTES,
 };
 
 /// The hardware follows this many lanes by itself, if each turn takes one line of them.

@@ -10,9 +10,9 @@ use crate::{
     backend::cpu::{
         grid::{Grid, Lanes},
         isa::Mode,
-        prefetch::{self, L1, L2, LINE_BYTES},
     },
     plan::Direction,
+    prefetch::{self, L1, L2, LINE_BYTES},
 };
 
 /// Moves the grid with vector shuffles, or returns false if its shape does not suit them.

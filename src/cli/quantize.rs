@@ -1,0 +1,181 @@
+//! `tensorsplice quantize`.
+
+use std::{
+    io::{Write, stdout},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use bytesize::ByteSize;
+use clap::{Args, ValueEnum};
+
+use super::{
+    inputs::split_tensor,
+    outputs::{check_output, destination, write_outputs},
+    progress::bar,
+};
+use crate::{
+    error::quoted,
+    formats::{Entry, Format, KEYS_SUFFIX, TensorFile},
+    memory,
+    tensor::{Dtype, Encoding, Layout, Shape, Spec, Tensor, convert},
+};
+
+#[derive(Args)]
+pub struct Quantize {
+    /// A .npy, .npz or .safetensors file. Every float matrix in it is quantised, and its other tensors
+    /// are copied. FILE:TENSOR takes one table. A table's keys go with it, from NAME.keys.npy too.
+    input: PathBuf,
+
+    /// The .safetensors file to write.
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+
+    #[arg(long, value_enum, default_value = "int8_rowwise")]
+    encoding: EncodingFlag,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum EncodingFlag {
+    /// A byte for each value, and 8 more for each row.
+    #[value(alias = "int8")]
+    Int8Rowwise,
+    /// Half a byte for each value, and 4 more for each row. It needs an even width.
+    #[value(alias = "int4")]
+    Int4Rowwise,
+}
+
+impl Quantize {
+    pub fn run(self) -> Result<()> {
+        let (path, only) = split_tensor(&self.input);
+        let output = self.output.display();
+        ensure!(
+            Format::of(&self.output) == Some(Format::Safetensors),
+            "{output}: its name must end in .safetensors, since no other format can name an encoding"
+        );
+        check_output(&self.output)?;
+        ensure!(
+            destination(path) != destination(&self.output),
+            "{output} is the input, whose exact values would be lost; write another file"
+        );
+        let encoding = match self.encoding {
+            EncodingFlag::Int8Rowwise => Encoding::Int8Rowwise,
+            EncodingFlag::Int4Rowwise => Encoding::Int4Rowwise,
+        };
+        let (mut tensors, lines) = quantize_file(path, only.as_deref(), encoding)
+            .with_context(|| path.display().to_string())?;
+        if Format::of(path) == Some(Format::Npy) {
+            let keys = path.with_file_name(format!("{}{KEYS_SUFFIX}.npy", tensors[0].0));
+            let read = || {
+                let (mut file, contents) = TensorFile::open(&keys)?;
+                copied(&mut file, &contents.entries[0])
+            };
+            let beside = keys.symlink_metadata().is_ok().then(read).transpose();
+            tensors.extend(beside.with_context(|| keys.display().to_string())?);
+        }
+        let mut out = stdout();
+        let written = write_outputs(std::slice::from_ref(&self.output), tensors)?;
+        lines.iter().try_for_each(|line| writeln!(out, "{line}"))?;
+        for (_, name, _) in written.iter().filter(|(.., tensor)| tensor.spec.encoding().is_none()) {
+            writeln!(out, "{name}: copied as it is")?;
+        }
+        Ok(())
+    }
+}
+
+type Named = (String, Tensor);
+
+/// The tensors to write, and a line on each that was quantised.
+fn quantize_file(
+    path: &Path,
+    only: Option<&str>,
+    encoding: Encoding,
+) -> Result<(Vec<Named>, Vec<String>)> {
+    let (mut file, contents) = TensorFile::open(path)?;
+    let wanted = |name: &str| {
+        only.is_none_or(|only| [Some(name), name.strip_suffix(KEYS_SUFFIX)].contains(&Some(only)))
+    };
+    if let Some((name, why)) = contents.left_out.iter().find(|(name, _)| wanted(name)) {
+        bail!("tensor {}: {why}", quoted(name));
+    }
+    let is_table = |Entry { spec, .. }: &&Entry| {
+        spec.dtype().is_float()
+            && spec.encoding().is_none()
+            && matches!(spec.shape()[..], [_, 1..=u64::MAX])
+    };
+    let (tables, others): (Vec<_>, Vec<_>) =
+        contents.entries.iter().filter(|entry| wanted(&entry.name)).partition(is_table);
+    let named = only.map_or(String::new(), |name| format!(" {}", quoted(name)));
+    ensure!(!tables.is_empty(), "it has no float matrix{named} that is not yet quantised");
+    // Each byte is read, and then quantised.
+    let progress = bar("working", tables.iter().map(|entry| 2 * entry.spec.bytes()).sum());
+    let (mut tensors, mut lines) = (Vec::new(), Vec::new());
+    for entry @ Entry { name, spec, .. } in tables {
+        let mut each = || {
+            let packed = packed_spec(spec, encoding)?;
+            let rows = file.read(entry, |bytes| progress.inc(bytes))?;
+            quantize_rows(spec, &rows, packed, |bytes| progress.inc(bytes))
+        };
+        let (table, largest_error) = each().with_context(|| format!("tensor {}", quoted(name)))?;
+        let (before, after) = (spec.bytes(), table.spec.bytes());
+        let change = match before.checked_sub(after) {
+            Some(saved) => format!("{} saved", ByteSize(saved)),
+            None => format!("{} more, since its rows are narrow", ByteSize(after - before)),
+        };
+        lines.push(format!(
+            "{name}: {} {} as {encoding}, from {} to {} ({change}); largest error {largest_error:.3e}",
+            spec.dtype(),
+            spec.shape(),
+            ByteSize(before),
+            ByteSize(after),
+        ));
+        tensors.push((name.clone(), table));
+    }
+    for entry in others {
+        tensors.push(copied(&mut file, entry)?);
+    }
+    Ok((tensors, lines))
+}
+
+fn copied(file: &mut TensorFile, entry: &Entry) -> Result<Named> {
+    let data = Bytes::from_owner(file.read(entry, |_| {})?);
+    Ok((entry.name.clone(), Tensor::new(entry.spec.clone(), data)))
+}
+
+fn packed_spec(spec: &Spec, encoding: Encoding) -> Result<Spec> {
+    let (rows, columns) = (spec.shape()[0], spec.shape()[1]);
+    ensure!(
+        columns.is_multiple_of(encoding.codes_per_byte()),
+        "it has {columns} columns, but {encoding} needs an even number"
+    );
+    let shape = Shape::joined(&[&[rows, encoding.row_bytes(columns)]])?;
+    Ok(Spec::new(Dtype::Uint8, shape, Layout::RowMajor)?.decoded_as(encoding)?)
+}
+
+/// The quantised table, and the largest error in any of its values.
+fn quantize_rows(
+    spec: &Spec,
+    rows: &[u8],
+    packed: Spec,
+    progress: impl Fn(u64),
+) -> Result<(Tensor, f32)> {
+    /// The rows that are done between two reports of progress.
+    const STEP_ROWS: usize = 4096;
+    let (columns, encoding) = (spec.shape()[1], packed.encoding().context("it has no encoding")?);
+    let row_bytes = columns.saturating_mul(spec.dtype().bytes()) as usize;
+    let (mut block, mut values, mut largest_error) =
+        (memory::map(packed.bytes() as usize)?, Vec::new(), 0f32);
+    let places = block.chunks_mut(encoding.row_bytes(columns) as usize);
+    for (number, (row, place)) in rows.chunks(row_bytes).zip(places).enumerate() {
+        values.resize(columns as usize, 0f32);
+        convert(spec.dtype(), row, Dtype::Float32, bytemuck::cast_slice_mut(&mut values));
+        let error = encoding.quantize(&values, place).with_context(|| format!("row {number}"))?;
+        largest_error = largest_error.max(error);
+        if (number + 1).is_multiple_of(STEP_ROWS) {
+            progress((STEP_ROWS * row_bytes) as u64);
+        }
+    }
+    Ok((Tensor::new(packed, Bytes::from_owner(block)), largest_error))
+}
