@@ -169,11 +169,13 @@ fn streamed_tiles_keep_within_their_buffers() {
 #[test]
 fn many_columns_keep_within_their_buffers() {
     let mut generator = Generator::new(26);
-    for (widest, rows) in
-        [20, 300].into_iter().flat_map(|n| [2, 4, 7, 15, 16, 17, 70].map(|rows| (n, rows)))
+    for (widest, rows) in [20, 300, 1500]
+        .into_iter()
+        .flat_map(|n| [2, 4, 7, 15, 16, 17, 33, 70].map(|rows| (n, rows)))
     {
-        let column = |_| {
-            let width = generator.rng.u64(1..widest);
+        let column = |at| {
+            // The narrowest decides how many rows can be copied in whole blocks.
+            let width = generator.rng.u64(1..if at == 29 { 4 } else { widest });
             generator.plain(Dtype::Uint8, &[rows, width])
         };
         let join = request(
@@ -182,6 +184,28 @@ fn many_columns_keep_within_their_buffers() {
         );
         for family in Family::ALL {
             run_between_canaries(tuned_for(family, u64::MAX), &join, &mut generator.rng);
+        }
+    }
+}
+
+#[test]
+fn bags_and_casts_of_every_width_keep_within_their_buffers() {
+    let (mut generator, detected) = (Generator::new(28), Cpu::detect());
+    // Every count of vectors that is kept in registers, and rows of several blocks.
+    for columns in (1..150).chain([513, 1030, 2100]) {
+        for isa in [detected.isa, detected.isa.without_avx512(), Isa::PORTABLE] {
+            let (table, (bag, ids)) = (generator.table(5, columns), generator.bag_of(5, 12));
+            let mut requests = vec![request(bag, [vec![table.clone()], ids].concat())];
+            requests.push(match table.spec.encoding() {
+                None => request(Op::Cast(op::Cast { dtype: Dtype::Float64 }), vec![table]),
+                Some(_) => {
+                    let gather = Op::GatherRows(op::GatherRows { missing: op::Missing::Zero });
+                    request(gather, vec![table, generator.ids(&[4, -1, 0])])
+                }
+            });
+            for each in &requests {
+                run_between_canaries(Cpu { isa, ..detected }, each, &mut generator.rng);
+            }
         }
     }
 }

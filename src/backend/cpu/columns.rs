@@ -5,6 +5,11 @@
 //! tile's wide rows.
 #![allow(unsafe_code)]
 
+use std::{
+    ptr,
+    sync::atomic::{Ordering, compiler_fence},
+};
+
 use super::{
     runs::{self, Strided},
     shuffles::Vector,
@@ -75,4 +80,34 @@ pub unsafe fn by_tiles(shape: &Shape, columns: &[Column], rows: usize) {
             unsafe { runs::by_length(Strided { src, src_stride, dst, dst_stride, count }, width) };
         }
     }
+}
+
+/// The size of the blocks that [`join_by_rows`] copies.
+const ROW_BLOCK_BYTES: usize = 32;
+
+/// Joins columns that fill their wide rows, in the order of those rows' bytes, and returns how many
+/// rows it has done. The others must be written afterwards.
+///
+/// Runs are copied in whole blocks, which leaves no branch on their lengths but the loop's. A run's
+/// last block spills into the next, which then overwrites that. So it stops while the rows that are
+/// left still hold a block of every lane.
+#[inline(always)]
+pub unsafe fn join_by_rows(columns: &[Column], rows: usize) -> usize {
+    let wide_stride: usize = columns.iter().map(|column| column.width).sum();
+    let narrowest = columns.iter().map(|column| column.width).min().unwrap_or(1);
+    let done = rows.saturating_sub(ROW_BLOCK_BYTES.div_ceil(narrowest));
+    for row in 0..done {
+        for &Column { lane, wide, width } in columns {
+            let (src, dst) = (lane.wrapping_add(row * width), wide.wrapping_add(row * wide_stride));
+            let mut at = 0;
+            while at < width {
+                // SAFETY: the block starts within the run, and so ends within the rows that are left.
+                unsafe { ptr::copy_nonoverlapping(src.add(at), dst.add(at), ROW_BLOCK_BYTES) };
+                // Without this the compiler turns the loop into a library call.
+                compiler_fence(Ordering::SeqCst);
+                at += ROW_BLOCK_BYTES;
+            }
+        }
+    }
+    done
 }

@@ -83,6 +83,20 @@ pub unsafe fn columns(isa: Isa, shape: &Shape, columns: &[Column], rows: usize) 
     }
 }
 
+/// Every column's `rows` runs must be valid, and the columns must fill their wide rows, in order.
+/// Returns how many rows it has done.
+pub unsafe fn join_by_rows(isa: Isa, columns: &[Column], rows: usize) -> usize {
+    // SAFETY: an `Isa` has AVX2 only where it was detected; the caller vouches for the columns.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if isa.has_avx2() {
+            return avx2::join_by_rows(columns, rows);
+        }
+        let _ = isa;
+        columns::join_by_rows(columns, rows)
+    }
+}
+
 /// Moves every run of the grid, all of which must be valid on both sides.
 pub unsafe fn transpose(mode: Mode, grid: Grid<impl Lanes>) {
     #[cfg(target_arch = "x86_64")]

@@ -15,7 +15,7 @@ use super::{
     grid::{Grid, Spaced},
     isa::Mode,
     runs::{Indexed, Strided},
-    tuning::Tuning,
+    tuning::{ByRows, Tuning},
 };
 use crate::{
     backend::Work,
@@ -35,6 +35,17 @@ pub(super) fn run(mode: Mode, work: &Work<Tuning>, part: &Part) {
         let schedule = &plan.tuning().passes[index];
         let walker = Walker { work, pass, mode, share: part.share };
         let (mut first, end) = (part.steps.start, part.steps.end.min(map.steps()));
+        let by_rows =
+            schedule.by_rows.is_some_and(|when| when == ByRows::Always || !mode.streaming);
+        if let Rows::Range { src_first, dst_first } = map.rows()
+            && by_rows
+            && end > first + 1
+        {
+            let all = walker.all_columns(Direction::Join, src_first + first, dst_first + first);
+            // SAFETY: these steps are within the pass's map, and the schedule was made for the pass.
+            first +=
+                unsafe { dispatch::join_by_rows(mode.isa, &all, (end - first) as usize) } as u64;
+        }
         if let (Some(shape), Rows::Range { src_first, dst_first }) = (&schedule.columns, map.rows())
             && end > first + 1
         {
@@ -332,13 +343,23 @@ impl Walker<'_> {
         unsafe { dispatch::join_padded(self.mode, grid) };
     }
 
-    /// For more than one step, which is never cut into shares.
-    unsafe fn columns(&self, shape: &Shape, src_row: u64, dst_row: u64, rows: u64) {
+    /// Every move, as a column from these rows on.
+    fn all_columns(
+        &self,
+        direction: Direction,
+        src_row: u64,
+        dst_row: u64,
+    ) -> SmallVec<[Column; 32]> {
         let column = |each: &Move| {
-            let (lane, wide) = self.ends(each, shape.direction, src_row, dst_row);
+            let (lane, wide) = self.ends(each, direction, src_row, dst_row);
             Column { lane, wide, width: each.run_bytes as usize }
         };
-        let all: SmallVec<[Column; 32]> = self.pass.moves().iter().map(column).collect();
+        self.pass.moves().iter().map(column).collect()
+    }
+
+    /// For more than one step, which is never cut into shares.
+    unsafe fn columns(&self, shape: &Shape, src_row: u64, dst_row: u64, rows: u64) {
+        let all = self.all_columns(shape.direction, src_row, dst_row);
         // SAFETY: the columns' runs are exactly those of these moves in these rows, and the shape
         // is this pass's.
         unsafe { dispatch::columns(self.mode.isa, shape, &all, rows as usize) };

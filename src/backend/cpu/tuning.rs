@@ -1,5 +1,7 @@
 //! Chooses, once for each primitive, how its moves are grouped and how many rows make a tile.
 
+use std::ops::Range;
+
 use super::{columns, family::Profile, shuffles};
 use crate::plan::{Direction, Fill, Interleave, Move, Pass, Pattern, Place, Unit};
 
@@ -15,6 +17,9 @@ const LONG_RUN_BYTES: u64 = 512;
 const COLUMN_TILE_BYTES: u64 = 4 << 10;
 /// The hardware follows the lanes of this many columns by itself, if their turns are short.
 const FEW_COLUMNS: usize = 4;
+/// A join of this many columns at most, whose mean run is in this range, goes fastest row by row.
+const MAX_COLUMNS_BY_ROWS: usize = 64;
+const RUN_BYTES_BY_ROWS: Range<u64> = 65..2048;
 /// How far ahead of their copying the lanes of plain columns are prefetched.
 const LOOKAHEAD_BYTES: u64 = 2048;
 
@@ -29,6 +34,15 @@ pub(super) struct Schedule {
     pub tile_steps: u64,
     /// Set if the moves are all neighbouring columns, and no vector transposition suits them.
     pub columns: Option<columns::Shape>,
+    /// Set if the moves are a join that goes row by row, as far as that can. It says whether that
+    /// holds for a large output too, which could be written past the cache instead.
+    pub by_rows: Option<ByRows>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum ByRows {
+    Always,
+    UnlessStreaming,
 }
 
 impl Tuning {
@@ -48,8 +62,9 @@ fn schedule(profile: Profile, pass: &Pass) -> Schedule {
     // up to twice as fast from one source at a time, except by the copy that prefetches both
     // sides, which needs its destination in order.
     let is_lone = units.len() + usize::from(is_padded) <= 1;
+    let by_rows = by_rows(profile, pass);
     if is_lone || (joins_long_runs(pass) && profile.streaming_stores) {
-        return Schedule { units, is_padded, tile_steps: u64::MAX, columns: None };
+        return Schedule { units, is_padded, tile_steps: u64::MAX, columns: None, by_rows };
     }
     let moves = pass.moves();
     let fills_vectors = |unit: &Unit| match unit {
@@ -64,7 +79,28 @@ fn schedule(profile: Profile, pass: &Pass) -> Schedule {
         }
         _ => None,
     };
-    Schedule { units, is_padded, tile_steps: tile_steps(pass, TILE_BYTES, LANE_BYTES), columns }
+    Schedule {
+        units,
+        is_padded,
+        tile_steps: tile_steps(pass, TILE_BYTES, LANE_BYTES),
+        columns,
+        by_rows,
+    }
+}
+
+fn by_rows(profile: Profile, pass: &Pass) -> Option<ByRows> {
+    let [Unit::Interleave(all)] = &pass.units(|_, _| true)[..] else { return None };
+    let (count, mean) = (pass.moves().len(), mean_run(pass));
+    let suits = all.direction == Direction::Join
+        && all.wide_stride == pass.step_bytes()
+        && count <= MAX_COLUMNS_BY_ROWS
+        && RUN_BYTES_BY_ROWS.contains(&mean);
+    match mean {
+        _ if !suits => None,
+        LONG_RUN_BYTES.. => Some(ByRows::UnlessStreaming),
+        _ if profile.min_columns_for_turns.is_some_and(|least| count >= least) => None,
+        _ => Some(ByRows::Always),
+    }
 }
 
 /// Whether the last move but one joins planes of channels into the start of each pixel, and the last

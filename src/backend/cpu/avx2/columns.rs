@@ -1,4 +1,4 @@
-//! Copies the columns of the same rows with AVX2: by byte shuffles, by short turns or by tiles.
+//! Copies the columns of the same rows with AVX2: by byte shuffles, by short turns, by tiles or by rows.
 
 use std::{arch::x86_64::*, ops::Range};
 
@@ -31,6 +31,12 @@ pub unsafe fn columns(shape: &Shape, columns: &[Column], rows: usize) {
 unsafe fn by_tiles(shape: &Shape, columns: &[Column], rows: usize) {
     // SAFETY: the caller vouches for the columns.
     unsafe { columns::by_tiles(shape, columns, rows) }
+}
+
+#[target_feature(enable = "avx2")]
+pub unsafe fn join_by_rows(columns: &[Column], rows: usize) -> usize {
+    // SAFETY: the caller vouches for the columns.
+    unsafe { columns::join_by_rows(columns, rows) }
 }
 
 /// Joins `ROWS` rows of each column in turn, and so needs that many at least. It prefetches the

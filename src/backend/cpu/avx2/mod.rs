@@ -8,7 +8,7 @@ mod streams;
 mod tiles;
 mod transposes;
 
-pub use columns::columns;
+pub use columns::{columns, join_by_rows};
 pub use copies::{copy, copy_prefetching, stream};
 pub use pixels::join_padded;
 pub use transposes::transpose;

@@ -31,10 +31,9 @@ pub trait Routine {
 }
 
 impl Band {
-    /// It wraps for a blank, which may still be prefetched.
     #[inline(always)]
     pub fn src_row(&self, row: u64) -> *const u8 {
-        self.src.wrapping_add((row as usize).wrapping_mul(self.src_stride))
+        self.src.wrapping_add(row as usize * self.src_stride)
     }
 
     #[inline(always)]

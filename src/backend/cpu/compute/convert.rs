@@ -6,17 +6,12 @@ use super::{
     band::{Band, Routine},
     formats::{Row, store},
     lanes::Lanes,
+    lookahead::Lookahead,
 };
 use crate::{
     plan::BLANK,
-    prefetch::{L2, LINE_BYTES},
     tensor::{Dtype, convert},
 };
-
-/// How far ahead of their converting an index's rows are prefetched, in cache lines.
-const PREFETCH_LINES: usize = 96;
-/// The hardware takes over within a longer row, once it has seen the start.
-const MAX_PREFETCHED_BYTES: usize = 1024;
 
 pub struct Convert<'a> {
     pub band: Band,
@@ -58,20 +53,26 @@ impl Routine for Convert<'_> {
         &self.band
     }
 
-    #[inline(always)]
     unsafe fn run<V: Lanes, R: Row>(&self) {
+        // SAFETY: the caller vouches for the processor and the band.
+        unsafe {
+            V::compiled(
+                #[inline(always)]
+                || self.each_row::<V, R>(),
+            )
+        }
+    }
+}
+
+impl Convert<'_> {
+    #[inline(always)]
+    unsafe fn each_row<V: Lanes, R: Row>(&self) {
         let (band, index) = (&self.band, self.index.unwrap_or_default());
         let (conversion, columns) = (band.conversion, band.columns.clone());
-        let (start, trailer) = (R::bytes(columns.start), R::bytes(band.row_columns));
-        let wanted = R::bytes(columns.len()).min(MAX_PREFETCHED_BYTES);
-        let ahead = PREFETCH_LINES / (wanted / LINE_BYTES + 1);
-        for &row in index.iter().take(ahead) {
-            R::prefetch::<L2>(band.src_row(row), start, wanted, trailer);
-        }
+        let (lookahead, trailer) =
+            (Lookahead::start::<R>(band, &columns, (index, 0), true), R::bytes(band.row_columns));
         for row in 0..self.rows {
-            if let Some(&later) = index.get(row + ahead) {
-                R::prefetch::<L2>(band.src_row(later), start, wanted, trailer);
-            }
+            lookahead.advance(row, R::bytes(columns.len()));
             // SAFETY: every vector lies within the band's columns. The last may overlap the one before.
             unsafe {
                 let (src, dst) = match self.source_of(row) {
@@ -84,7 +85,13 @@ impl Routine for Convert<'_> {
                 let (affine, last) = (R::scale_and_bias::<V>(src, trailer), columns.end - V::COUNT);
                 for column in columns.clone().step_by(V::COUNT) {
                     let column = column.min(last);
-                    store(conversion, R::values(src, column, affine), dst, column);
+                    store(
+                        conversion,
+                        &mut [R::values(R::load(src, column, 0), affine)],
+                        dst,
+                        column,
+                        column,
+                    );
                 }
             }
         }

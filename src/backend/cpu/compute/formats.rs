@@ -3,7 +3,6 @@
 use super::lanes::Lanes;
 use crate::{
     plan::Conversion,
-    prefetch::{self, LINE_BYTES},
     tensor::{Dtype, Encoding},
 };
 
@@ -13,8 +12,8 @@ pub trait Row {
     const ELEMENT_BITS: usize;
     const ENCODING: Option<Encoding> = None;
 
-    /// Its values from this column on, or its codes if it is quantised.
-    unsafe fn load<V: Lanes>(row: *const u8, column: usize) -> V;
+    /// The vector with this number from column `first` on: values, or codes if it is quantised.
+    unsafe fn load<V: Lanes>(row: *const u8, first: usize, vector: usize) -> V;
 
     /// The scale and the bias that lie this far into a quantised row.
     #[inline(always)]
@@ -38,14 +37,14 @@ pub trait Row {
         }
     }
 
-    /// Its values from this column on. A quantised row gives what a bag of it alone sums to.
+    /// What a loaded vector stands for. A quantised row gives what a bag of it alone sums to.
     #[inline(always)]
-    unsafe fn values<V: Lanes>(row: *const u8, column: usize, [scale, bias]: [V; 2]) -> V {
-        // SAFETY: the caller vouches for the columns.
+    unsafe fn values<V: Lanes>(loaded: V, [scale, bias]: [V; 2]) -> V {
+        // SAFETY: the caller vouches for the processor.
         unsafe {
             match Self::ENCODING {
-                None => Self::load(row, column),
-                Some(_) => scale.fma(Self::load(row, column), V::splat(0.0).add(bias)),
+                None => loaded,
+                Some(_) => scale.fma(loaded, V::splat(0.0).add(bias)),
             }
         }
     }
@@ -55,23 +54,10 @@ pub trait Row {
     fn bytes(columns: usize) -> usize {
         (columns * Self::ELEMENT_BITS).div_ceil(8)
     }
-
-    /// Prefetches `bytes` from `start` on, and the trailer if there is one.
-    #[inline(always)]
-    fn prefetch<const LOCALITY: i32>(row: *const u8, start: usize, bytes: usize, trailer: usize) {
-        for at in (0..bytes).step_by(LINE_BYTES) {
-            prefetch::line::<LOCALITY>(row.wrapping_add(start + at));
-        }
-        prefetch::line::<LOCALITY>(row.wrapping_add(start + bytes - 1));
-        if let Some(encoding) = Self::ENCODING {
-            let last = trailer + encoding.trailer_bytes() as usize - 1;
-            prefetch::line::<LOCALITY>(row.wrapping_add(last));
-        }
-    }
 }
 
 macro_rules! rows {
-    ($($name:ident: $bits:literal, $encoding:expr, |$row:ident, $column:ident| $load:expr;)*) => {$(
+    ($($name:ident: $bits:literal, $encoding:expr, $load:ident;)*) => {$(
         pub struct $name;
 
         impl Row for $name {
@@ -79,45 +65,87 @@ macro_rules! rows {
             const ENCODING: Option<Encoding> = $encoding;
 
             #[inline(always)]
-            unsafe fn load<V: Lanes>($row: *const u8, $column: usize) -> V {
+            unsafe fn load<V: Lanes>(row: *const u8, first: usize, vector: usize) -> V {
                 // SAFETY: the caller vouches for the columns.
-                unsafe { $load }
+                unsafe { V::$load(row.add((first + vector * V::COUNT) * ($bits / 8))) }
             }
         }
     )*};
 }
 
 rows! {
-    Float32: 32, None, |row, column| V::load_f32(row.add(4 * column));
-    Float16: 16, None, |row, column| V::load_f16(row.add(2 * column));
-    Bfloat16: 16, None, |row, column| V::load_bf16(row.add(2 * column));
-    Int8: 8, Some(Encoding::Int8Rowwise), |row, column| V::load_u8(row.add(column));
-    Int4: 4, Some(Encoding::Int4Rowwise), |row, column| V::load_u4(row, column);
+    Float32: 32, None, load_f32;
+    Float16: 16, None, load_f16;
+    Bfloat16: 16, None, load_bf16;
+    Int8: 8, Some(Encoding::Int8Rowwise), load_u8;
 }
 
-/// Writes lanes from this column on, in a row of the conversion's result, which must have room.
+pub struct Int4;
+
+impl Row for Int4 {
+    const ELEMENT_BITS: usize = 4;
+    const ENCODING: Option<Encoding> = Some(Encoding::Int4Rowwise);
+
+    #[inline(always)]
+    unsafe fn load<V: Lanes>(row: *const u8, first: usize, vector: usize) -> V {
+        // SAFETY: the caller vouches for the columns, and only a lone lane can start at an odd one.
+        unsafe {
+            match V::COUNT {
+                1 => V::load_u4(row, first + vector),
+                _ => V::load_u4(row.add(first / 2), vector * V::COUNT),
+            }
+        }
+    }
+}
+
+/// Writes vectors to a row of the conversion's result, which must have room: side by side from column
+/// `first`, but the last at column `last`.
 #[inline(always)]
-pub unsafe fn store<V: Lanes>(conversion: Conversion, values: V, row: *mut u8, column: usize) {
+pub unsafe fn store<V: Lanes>(
+    how: Conversion,
+    vectors: &mut [V],
+    row: *mut u8,
+    first: usize,
+    last: usize,
+) {
+    /// Writes each vector by a method of its own, as elements of this size.
+    macro_rules! each {
+        ($bytes:literal, $write:path) => {
+            for (column, values) in (first..).step_by(V::COUNT).zip(&*vectors) {
+                $write(values.quieted(), row.add($bytes * column.min(last)));
+            }
+        };
+    }
     // SAFETY: the caller vouches for the processor and the room.
     unsafe {
-        let values = match conversion.via {
-            None => values.quieted(),
-            Some(Dtype::Float16) => values.quieted().round_to_f16(),
-            Some(_) => values.quieted().round_to_bf16(),
-        };
-        match conversion.to {
-            Dtype::Float32 => values.store_f32(row.add(4 * column)),
-            Dtype::Float16 => values.store_f16(row.add(2 * column)),
-            Dtype::Bfloat16 => values.store_bf16(row.add(2 * column)),
-            Dtype::Float64 => {
-                let mut singles = [0f32; 16];
-                values.store_f32(singles[..V::COUNT].as_mut_ptr().cast());
-                for (lane, &single) in singles[..V::COUNT].iter().enumerate() {
-                    let place = row.add(8 * (column + lane)).cast::<[u8; 8]>();
-                    place.write(f64::from(single).to_le_bytes());
-                }
+        if let Some(via) = how.via {
+            for values in &mut *vectors {
+                let quiet = values.quieted();
+                *values = if via == Dtype::Float16 {
+                    quiet.round_to_f16()
+                } else {
+                    quiet.round_to_bf16()
+                };
             }
+        }
+        match how.to {
+            Dtype::Float32 => each!(4, V::store_f32),
+            Dtype::Float16 => each!(2, V::store_f16),
+            Dtype::Bfloat16 => each!(2, V::store_bf16),
+            Dtype::Float64 => each!(8, store_f64),
             other => unreachable!("floats are never made {other}"),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn store_f64<V: Lanes>(values: V, to: *mut u8) {
+    let singles = &mut [0f32; 16][..V::COUNT];
+    // SAFETY: the lanes fit the array, and the caller vouches for the room.
+    unsafe {
+        values.store_f32(singles.as_mut_ptr().cast());
+        for (lane, &single) in singles.iter().enumerate() {
+            to.add(8 * lane).cast::<[u8; 8]>().write(f64::from(single).to_le_bytes());
         }
     }
 }

@@ -12,6 +12,10 @@ pub const QUIET_NAN: f32 = f32::from_bits(0x7fc0_0000);
 pub trait Lanes: Copy {
     const COUNT: usize;
 
+    /// Runs a closure as a function of its own, with these instructions. All that uses lanes must be
+    /// inlined into such a closure.
+    unsafe fn compiled(work: impl FnOnce());
+
     unsafe fn splat(value: f32) -> Self;
     /// Of the bits of a float16.
     unsafe fn splat_f16(bits: u16) -> Self;
@@ -58,6 +62,11 @@ unsafe fn store<T, const L: usize>(lanes: [f32; L], to: *mut u8, narrow: impl Fn
 /// Plain Rust, which the compiler may still turn into the vectors that every processor of its target has.
 impl<const L: usize> Lanes for [f32; L] {
     const COUNT: usize = L;
+
+    #[inline(never)]
+    unsafe fn compiled(work: impl FnOnce()) {
+        work()
+    }
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {

@@ -6,6 +6,7 @@ mod band;
 mod convert;
 mod formats;
 mod lanes;
+mod lookahead;
 mod reduce;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -61,32 +62,12 @@ unsafe fn by_width<R: Row>(isa: Isa, work: &impl Routine) {
     unsafe {
         match (work.band().columns.len(), isa.vectors()) {
             #[cfg(target_arch = "x86_64")]
-            (16.., Vectors::Avx512) => with_avx512::<R>(work),
+            (16.., Vectors::Avx512) => work.run::<__m512, R>(),
             #[cfg(target_arch = "x86_64")]
-            (8.., Vectors::Avx2 | Vectors::Avx512) => with_avx2::<R>(work),
-            (4.., _) => portably::<4, R>(work),
-            (1.., _) => portably::<1, R>(work),
+            (8.., Vectors::Avx2 | Vectors::Avx512) => work.run::<__m256, R>(),
+            (4.., _) => work.run::<[f32; 4], R>(),
+            (1.., _) => work.run::<[f32; 1], R>(),
             (0, _) => {}
         }
     }
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx512f")]
-unsafe fn with_avx512<R: Row>(work: &impl Routine) {
-    // SAFETY: the caller vouches for the band.
-    unsafe { work.run::<__m512, R>() }
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2,fma,f16c")]
-unsafe fn with_avx2<R: Row>(work: &impl Routine) {
-    // SAFETY: the caller vouches for the band.
-    unsafe { work.run::<__m256, R>() }
-}
-
-#[inline(never)]
-unsafe fn portably<const LANES: usize, R: Row>(work: &impl Routine) {
-    // SAFETY: the caller vouches for the band.
-    unsafe { work.run::<[f32; LANES], R>() }
 }

@@ -1,27 +1,26 @@
-//! Pools bags: reads their members' rows, reduces them in registers, and writes each result once.
+//! Pools bags: reads their members' rows, reduces them, and writes each result once.
 //!
-//! A bag is done in blocks of up to eight vectors of columns. While a member is read, the same columns
-//! of a later one are prefetched, whichever bag that is in. No width needs a partial vector, since
-//! the last one overlaps its neighbour.
+//! The sums of up to eight vectors of columns stay in registers, and those of a wider row in the
+//! first-level cache. No width needs a partial vector, since the last one overlaps its neighbour.
+//!
+//! Instructions count here although memory is the limit: the fewer lie between two members, the
+//! more of their misses the processor has in flight at once.
 
-use std::ops::Range;
+use std::{ops::Range, slice};
 
 use super::{
     band::{Band, Routine},
     formats::{Row, store},
     lanes::Lanes,
+    lookahead::Lookahead,
 };
 use crate::{
     plan::{BLANK, Combine, Divisor, Reduction},
-    prefetch::{self, FOR_WRITE, L1, LINE_BYTES},
+    tensor::Dtype,
 };
 
-const BLOCK_VECTORS: usize = 8;
-/// How far ahead of their use members are prefetched, in cache lines.
-const PREFETCH_LINES: usize = 96;
-const MIN_MEMBERS_AHEAD: usize = 4;
-/// How far ahead of its writing a bag's row is prefetched.
-const BAGS_AHEAD: usize = 4;
+/// A row of more vectors than this is done in several blocks, each over all the bags.
+const BLOCK_VECTORS: usize = 64;
 
 pub struct Reduce<'a> {
     pub band: Band,
@@ -30,21 +29,6 @@ pub struct Reduce<'a> {
     pub offsets: &'a [u64],
     pub members: &'a [u64],
     pub weights: Option<&'a [f32]>,
-}
-
-/// Neighbouring vectors of columns.
-#[derive(Clone, Copy)]
-struct Block {
-    first_column: usize,
-    /// Where the last vector starts.
-    last_column: usize,
-}
-
-impl Block {
-    #[inline(always)]
-    fn column<V: Lanes>(self, vector: usize, vectors: usize) -> usize {
-        if vector + 1 == vectors { self.last_column } else { self.first_column + vector * V::COUNT }
-    }
 }
 
 /// [`Combine`], as a constant for the compiler to specialise on.
@@ -57,119 +41,191 @@ impl Routine for Reduce<'_> {
         &self.band
     }
 
-    #[inline(always)]
     unsafe fn run<V: Lanes, R: Row>(&self) {
-        // SAFETY: the caller vouches for the band.
-        unsafe {
-            match self.reduction.combine {
-                Combine::Add => self.bags::<V, R, ADD>(),
-                Combine::Fma => self.bags::<V, R, FMA>(),
-                Combine::Max => self.bags::<V, R, MAX>(),
+        let columns = &self.band.columns;
+        for first in columns.clone().step_by(BLOCK_VECTORS * V::COUNT) {
+            let block = first..columns.end.min(first + BLOCK_VECTORS * V::COUNT);
+            // SAFETY: these are some of the band's columns, and the band is a vector wide at least.
+            unsafe {
+                match self.reduction.combine {
+                    Combine::Add => self.by_vectors::<V, R, ADD>(block),
+                    Combine::Fma => self.by_vectors::<V, R, FMA>(block),
+                    Combine::Max => self.by_vectors::<V, R, MAX>(block),
+                }
             }
         }
     }
 }
 
 impl Reduce<'_> {
-    #[inline(always)]
-    unsafe fn bags<V: Lanes, R: Row, const COMBINE: u8>(&self) {
-        let (band, columns, dst_bytes) = (&self.band, &self.band.columns, self.band.dst_bytes());
-        let (start, bytes) = (R::bytes(columns.start), R::bytes(columns.len()));
-        let ahead = (PREFETCH_LINES / (bytes / LINE_BYTES + 1)).max(MIN_MEMBERS_AHEAD);
-        for &row in self.members[self.offsets[0] as usize..].iter().take(ahead) {
-            let wanted = bytes.min(PREFETCH_LINES / MIN_MEMBERS_AHEAD * LINE_BYTES);
-            R::prefetch::<L1>(band.src_row(row), start, wanted, R::bytes(band.row_columns));
+    /// A constant count of vectors lets the compiler keep the sums in registers.
+    unsafe fn by_vectors<V: Lanes, R: Row, const COMBINE: u8>(&self, block: Range<usize>) {
+        let vectors = block.len().div_ceil(V::COUNT);
+        macro_rules! pool {
+            ($room:expr, $vectors:expr) => {
+                V::compiled(
+                    #[inline(always)]
+                    || self.pool::<V, R, COMBINE, { $room }>(block, $vectors),
+                )
+            };
         }
-        // SAFETY: every block lies within the band's columns, and the bags are its rows.
+        // SAFETY: the caller vouches for the block, and each arm has room for its vectors.
         unsafe {
-            let mut pooled = [V::splat(0.0); BLOCK_VECTORS];
-            for (row, ends) in self.offsets.windows(2).enumerate() {
-                let bag = ends[0] as usize..ends[1] as usize;
+            match vectors {
+                1 => pool!(1, 1),
+                2 => pool!(2, 2),
+                3 => pool!(3, 3),
+                4 if V::COUNT > 4 => pool!(4, 4),
+                6 if V::COUNT > 4 => pool!(6, 6),
+                8 if V::COUNT > 4 => pool!(8, 8),
+                _ => pool!(BLOCK_VECTORS, vectors),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn pool<V: Lanes, R: Row, const COMBINE: u8, const ROOM: usize>(
+        &self,
+        block: Range<usize>,
+        vectors: usize,
+    ) {
+        let &Self { ref band, reduction, offsets, members, weights } = self;
+        let (src, src_stride, trailer) = (band.src, band.src_stride, R::bytes(band.row_columns));
+        let (first, last) = (block.start, block.end - V::COUNT);
+        let lookahead = Lookahead::start::<R>(
+            band,
+            &block,
+            (members, offsets[0] as usize),
+            ROOM == BLOCK_VECTORS,
+        );
+        let is_plain = (reduction.divisor, band.conversion.via, band.conversion.to)
+            == (Divisor::One, None, Dtype::Float32);
+        // SAFETY: the block lies within the band's columns, the bags are its rows, and every member
+        // that is not blank is a row of its source.
+        unsafe {
+            let mut room = [V::splat(0.0); ROOM];
+            let sums = &mut room[..vectors];
+            for (row, ends) in offsets.windows(2).enumerate() {
+                let (bag, dst) = (ends[0] as usize..ends[1] as usize, band.dst_row(row));
                 if bag.is_empty() {
                     band.fill_row(row);
                     continue;
                 }
-                let later = band.dst_row(row + BAGS_AHEAD).wrapping_add(dst_bytes.start);
-                prefetch::run::<FOR_WRITE>(later, dst_bytes.len().min(1024), false);
-                for first_column in columns.clone().step_by(BLOCK_VECTORS * V::COUNT) {
-                    let end = columns.end.min(first_column + BLOCK_VECTORS * V::COUNT);
-                    let block = Block { first_column, last_column: end - V::COUNT };
-                    let (vectors, members) = ((end - first_column).div_ceil(V::COUNT), bag.clone());
-                    match vectors {
-                        1 => self.pool::<V, R, COMBINE, 1>(members, block, ahead, &mut pooled),
-                        2 => self.pool::<V, R, COMBINE, 2>(members, block, ahead, &mut pooled),
-                        3 => self.pool::<V, R, COMBINE, 3>(members, block, ahead, &mut pooled),
-                        4 => self.pool::<V, R, COMBINE, 4>(members, block, ahead, &mut pooled),
-                        5 => self.pool::<V, R, COMBINE, 5>(members, block, ahead, &mut pooled),
-                        6 => self.pool::<V, R, COMBINE, 6>(members, block, ahead, &mut pooled),
-                        7 => self.pool::<V, R, COMBINE, 7>(members, block, ahead, &mut pooled),
-                        _ => self.pool::<V, R, COMBINE, 8>(members, block, ahead, &mut pooled),
-                    }
-                    self.finish(&pooled[..vectors], bag.len(), block, band.dst_row(row));
-                }
-            }
-        }
-    }
-
-    /// Reduces one block of `N` vectors over a bag that is not empty.
-    #[inline(always)]
-    unsafe fn pool<V: Lanes, R: Row, const COMBINE: u8, const N: usize>(
-        &self,
-        bag: Range<usize>,
-        block: Block,
-        ahead: usize,
-        pooled: &mut [V; BLOCK_VECTORS],
-    ) {
-        let (band, members) = (&self.band, self.members);
-        let (start, trailer) = (R::bytes(block.first_column), R::bytes(band.row_columns));
-        // SAFETY: the caller vouches for the block's columns in every member that is not blank.
-        unsafe {
-            let zero = V::splat(0.0);
-            let mut sums = [zero; N];
-            for (at, &member) in bag.clone().zip(&members[bag.clone()]) {
-                if let Some(&later) = members.get(at + ahead) {
-                    R::prefetch::<L1>(band.src_row(later), start, R::bytes(N * V::COUNT), trailer);
-                }
-                let weight = match self.weights {
-                    Some(weights) if COMBINE == FMA => V::splat(weights[at]),
-                    _ => V::splat(1.0),
-                };
-                let is_first = at == bag.start;
-                if member == BLANK {
-                    for sum in &mut sums {
-                        *sum = combine::<V, COMBINE>(*sum, zero, weight, is_first);
-                    }
-                    continue;
-                }
-                let row = band.src_row(member);
-                let [scale, bias] = R::scale_and_bias::<V>(row, trailer);
-                for (vector, sum) in sums.iter_mut().enumerate() {
-                    let column = block.column::<V>(vector, N);
-                    *sum = if COMBINE == FMA && R::ENCODING.is_some() {
-                        weight.mul(scale).fma(R::load(row, column), sum.add(weight.mul(bias)))
-                    } else {
-                        let values = R::values(row, column, [scale, bias]);
-                        combine::<V, COMBINE>(*sum, values, weight, is_first)
+                sums.fill(V::splat(0.0));
+                for (at, &member) in bag.clone().zip(&members[bag.clone()]) {
+                    lookahead.advance(at, R::bytes(vectors * V::COUNT));
+                    let weight = match weights {
+                        Some(weights) if COMBINE == FMA => V::splat(weights[at]),
+                        _ => V::splat(1.0),
                     };
+                    let is_first = at == bag.start;
+                    if member == BLANK {
+                        for sum in &mut *sums {
+                            *sum = combine::<V, COMBINE>(*sum, V::splat(0.0), weight, is_first);
+                        }
+                        continue;
+                    }
+                    let row = src.add(member as usize * src_stride);
+                    let affine = R::scale_and_bias::<V>(row, trailer);
+                    Member { row, affine, weight, is_first }
+                        .add_to::<R, COMBINE>(sums, first, last);
+                }
+                if is_plain {
+                    for (vector, sum) in sums.iter().enumerate() {
+                        let column =
+                            if vector + 1 == vectors { last } else { first + vector * V::COUNT };
+                        sum.quieted().store_f32(dst.add(4 * column));
+                    }
+                } else if ROOM == BLOCK_VECTORS {
+                    self.finish(sums, bag.len(), dst, (first, last));
+                } else {
+                    // A copy, since sums whose address is passed on could not stay in registers.
+                    let mut copy = [V::splat(0.0); ROOM];
+                    copy.copy_from_slice(sums);
+                    self.finish(&mut copy, bag.len(), dst, (first, last));
                 }
             }
-            pooled[..N].copy_from_slice(&sums);
+        }
+    }
+
+    /// Divides, rounds and writes the sums of a bag of `count` members.
+    #[inline(always)]
+    unsafe fn finish<V: Lanes>(
+        &self,
+        sums: &mut [V],
+        count: usize,
+        row: *mut u8,
+        (first, last): (usize, usize),
+    ) {
+        let (count, divisor) = (count as f32, self.reduction.divisor);
+        // SAFETY: the caller vouches for the processor, and for the columns in this row.
+        unsafe {
+            V::compiled(
+                #[inline(always)]
+                || {
+                    if divisor != Divisor::One {
+                        let by =
+                            V::splat(if divisor == Divisor::Count { count } else { count.sqrt() });
+                        for sum in &mut *sums {
+                            *sum = sum.div(by);
+                        }
+                    }
+                    store(self.band.conversion, sums, row, first, last);
+                },
+            )
+        }
+    }
+}
+
+/// One row of a bag. The methods need it to have the columns that they are given.
+#[derive(Clone, Copy)]
+struct Member<V> {
+    row: *const u8,
+    /// Its scale and bias.
+    affine: [V; 2],
+    weight: V,
+    is_first: bool,
+}
+
+impl<V: Lanes> Member<V> {
+    /// Combines the sums with its vectors: side by side from column `first`, but the last at `last`.
+    #[inline(always)]
+    unsafe fn add_to<R: Row, const COMBINE: u8>(
+        self,
+        sums: &mut [V],
+        mut first: usize,
+        last: usize,
+    ) {
+        let Some((last_sum, others)) = sums.split_last_mut() else { return };
+        let (fours, rest) = others.as_chunks_mut::<4>();
+        // SAFETY: the caller vouches for the columns.
+        unsafe {
+            for four in fours {
+                self.add_from::<R, COMBINE>(four, first);
+                first += 4 * V::COUNT;
+            }
+            self.add_from::<R, COMBINE>(rest, first);
+            self.add_from::<R, COMBINE>(slice::from_mut(last_sum), last);
         }
     }
 
     #[inline(always)]
-    unsafe fn finish<V: Lanes>(&self, pooled: &[V], count: usize, block: Block, row: *mut u8) {
-        let divisor = match self.reduction.divisor {
-            Divisor::One => None,
-            Divisor::Count => Some(count as f32),
-            Divisor::RootOfCount => Some((count as f32).sqrt()),
-        };
-        for (vector, &sum) in pooled.iter().enumerate() {
-            // SAFETY: the caller vouches for the block's columns in this row.
-            unsafe {
-                let result = if let Some(by) = divisor { sum.div(V::splat(by)) } else { sum };
-                store(self.band.conversion, result, row, block.column::<V>(vector, pooled.len()));
-            }
+    unsafe fn add_from<R: Row, const COMBINE: u8>(self, sums: &mut [V], first: usize) {
+        let Self { row, affine: [scale, bias], weight, is_first } = self;
+        for (vector, sum) in sums.iter_mut().enumerate() {
+            // SAFETY: the caller vouches for the columns.
+            *sum = unsafe {
+                let loaded = R::load(row, first, vector);
+                match COMBINE == FMA && R::ENCODING.is_some() {
+                    true => weight.mul(scale).fma(loaded, sum.add(weight.mul(bias))),
+                    false => combine::<V, COMBINE>(
+                        *sum,
+                        R::values(loaded, [scale, bias]),
+                        weight,
+                        is_first,
+                    ),
+                }
+            };
         }
     }
 }

@@ -6,9 +6,15 @@ use super::lanes::{Lanes, QUIET_NAN};
 
 /// Implements [`Lanes`] by methods that are nothing but instructions, which its contract makes sound.
 macro_rules! lanes {
-    ($vector:ty, $count:literal; $(fn $name:ident $parameters:tt $(-> $result:ty)? $body:block)*) => {
+    ($vector:ty, $count:literal, $features:literal; $(fn $name:ident $parameters:tt $(-> $result:ty)? $body:block)*) => {
         impl Lanes for $vector {
             const COUNT: usize = $count;
+
+            #[inline(never)]
+            #[target_feature(enable = $features)]
+            unsafe fn compiled(work: impl FnOnce()) {
+                work()
+            }
 
             $(#[inline(always)]
             unsafe fn $name $parameters $(-> $result)? {
@@ -20,7 +26,7 @@ macro_rules! lanes {
 }
 
 lanes! {
-    __m256, 8;
+    __m256, 8, "avx2,fma,f16c";
 
     fn splat(value: f32) -> Self { _mm256_set1_ps(value) }
     fn splat_f16(bits: u16) -> Self { _mm256_cvtph_ps(_mm_set1_epi16(bits as i16)) }
@@ -71,7 +77,7 @@ lanes! {
 }
 
 lanes! {
-    __m512, 16;
+    __m512, 16, "avx512f";
 
     fn splat(value: f32) -> Self { _mm512_set1_ps(value) }
     fn splat_f16(bits: u16) -> Self { _mm512_cvtph_ps(_mm256_set1_epi16(bits as i16)) }
