@@ -9,6 +9,9 @@ pub const MAX_STEPS: usize = 256;
 /// The keys of one table, whose index holds a row's number in 32 bits.
 pub const MAX_KEYS: u64 = u32::MAX as u64;
 
+/// The rows of one bag. A sum keeps its order, so no two threads can share a column of it.
+pub const MAX_BAG_ROWS: u64 = 1 << 22;
+
 /// What the bags of one job may read. A few ids can name wide rows again and again, so the memory
 /// budget alone would not bound a job's time.
 pub const MAX_POOLED_BYTES: u64 = 64 << 30;

@@ -153,7 +153,16 @@ impl Keeper {
         self.is_stirred = true;
         let Failure { source, cause } = match outcome {
             Ok(edit) => {
-                self.apply(&edit);
+                match self.state.lost_default(&edit) {
+                    None => drop(self.apply(&edit)),
+                    Some((source, cause)) => {
+                        let name = source.rows.entry.name.clone();
+                        self.failed.insert(
+                            name,
+                            Failed { source, level: Level::Held, cause, retry: None },
+                        );
+                    }
+                }
                 return;
             }
             Err(failure) => *failure,
@@ -227,6 +236,10 @@ impl Keeper {
             self.causes.absent[kind as usize].remove(name);
         }
         edit.tables.iter().for_each(|(name, _)| drop(self.failed.remove(name)));
+        if !edit.recipes.is_empty() {
+            // A table that was held back for a recipe's default row may suit the new recipes.
+            self.failed.retain(|_, failed| failed.level != Level::Held);
+        }
         if let Some((_, untried)) = &mut self.start {
             for file in edit.files() {
                 untried.remove(&file);

@@ -359,6 +359,9 @@ impl Planner<'_> {
             for mistake in next.mistakes(recipe).iter().filter(|it| !told.contains(&it.line)) {
                 plan.faults.push(Fault::at(self.recipes, &file.name, level, mistake));
             }
+            for mistake in recipe.absent_defaults(&|name| next.table(name)) {
+                plan.faults.push(Fault::at(self.recipes, &file.name, level, &mistake));
+            }
             for Mistake { line, message: text } in recipe.unused() {
                 let (kind, file) = (Kind::Recipe, file.name.clone());
                 plan.warnings.push(Warning { kind, file, line: Some(line), text });

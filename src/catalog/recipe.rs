@@ -145,6 +145,20 @@ impl Recipe {
         if mistakes.is_empty() { Ok(named) } else { Err(mistakes) }
     }
 
+    /// The steps whose `missing_row` is not among their table's keys. Unlike other mistakes, these
+    /// show only once a table has been read.
+    pub(super) fn absent_defaults(&self, tables: Tables<'_, '_>) -> Vec<Mistake> {
+        let steps = self.program.steps.iter().zip(&self.step_lines);
+        let mistakes = steps.filter_map(|(step, &line)| {
+            let (_, Origin::Table(declared)) = self.inputs.get(*step.inputs.first()?)? else {
+                return None;
+            };
+            let table = tables(&declared.name).filter(|table| Form::of(table).keyed)?;
+            Some(Mistake { line, message: step.op.missing()?.check(table).err()?.to_string() })
+        });
+        mistakes.collect()
+    }
+
     /// The inputs and the steps that nothing uses, which is most often a slip.
     pub(super) fn unused(&self) -> impl Iterator<Item = Mistake> {
         let names = |dims: &[Dim]| -> Vec<usize> {

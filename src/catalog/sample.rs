@@ -115,6 +115,8 @@ impl Recipe {
             }
             let found = match self.try_out(&sample, tables, named) {
                 Err(found) => found,
+                // No elements make any shape, so that would pass a reshape to the wrong width.
+                Ok(Some(steps)) if steps.reshapes_nothing() => continue,
                 suits => return suits,
             };
             sizes.extend(numbers(&found.message));

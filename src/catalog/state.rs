@@ -162,6 +162,23 @@ impl State {
         Err(broken)
     }
 
+    /// A table of an edit that has been read, if it lacks a default row that a recipe now finds; and why.
+    pub fn lost_default(&self, edit: &Edit) -> Option<(Source, String)> {
+        let stays = |name: &String| edit.recipes.iter().all(|(changed, _)| changed != name);
+        self.recipes.iter().filter(|(name, _)| stays(name)).find_map(|(_, held)| {
+            edit.tables.iter().find_map(|(table, new)| {
+                let absent = |version: &Tensor| {
+                    held.recipe.absent_defaults(&|name| (name == table).then_some(version)).pop()
+                };
+                let (old, new) = (self.table(table)?, new.as_ref()?);
+                let Mistake { message, .. } =
+                    absent(&new.tensor).filter(|_| absent(old).is_none())?;
+                let title = held.recipe.program.title();
+                Some((new.source.clone(), format!("it would break {title}: {message}")))
+            })
+        })
+    }
+
     /// Applies an edit unchecked, and returns the one that undoes it.
     pub fn exchange(&mut self, Edit { tables, recipes, swaps }: Edit) -> Edit {
         fn exchange<T>(

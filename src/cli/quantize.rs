@@ -11,7 +11,7 @@ use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 
 use super::{
-    inputs::split_tensor,
+    inputs::{folder_of, split_tensor},
     outputs::{check_output, destination, write_outputs},
     progress::bar,
 };
@@ -25,7 +25,7 @@ use crate::{
 #[derive(Args)]
 pub struct Quantize {
     /// A .npy, .npz or .safetensors file. Every float matrix in it is quantised, and its other tensors
-    /// are copied. FILE:TENSOR takes one table. A table's keys go with it, from NAME.keys.npy too.
+    /// are copied. FILE:TENSOR takes one table. A table's keys go with it, from any file of its folder.
     input: PathBuf,
 
     /// The .safetensors file to write.
@@ -66,15 +66,13 @@ impl Quantize {
         };
         let (mut tensors, lines) = quantize_file(path, only.as_deref(), encoding)
             .with_context(|| path.display().to_string())?;
-        if Format::of(path) == Some(Format::Npy) {
-            let keys = path.with_file_name(format!("{}{KEYS_SUFFIX}.npy", tensors[0].0));
-            let read = || {
-                let (mut file, contents) = TensorFile::open(&keys)?;
-                copied(&mut file, &contents.entries[0])
-            };
-            let beside = keys.symlink_metadata().is_ok().then(read).transpose();
-            tensors.extend(beside.with_context(|| keys.display().to_string())?);
-        }
+        let lacking = |(name, tensor): &Named| {
+            let keys = format!("{name}{KEYS_SUFFIX}");
+            let is_there = tensors.iter().any(|(other, _)| *other == keys);
+            (tensor.spec.encoding().is_some() && !is_there).then(|| name.clone())
+        };
+        let unkeyed: Vec<String> = tensors.iter().filter_map(lacking).collect();
+        tensors.extend(keys_beside(path, &unkeyed)?);
         let mut out = stdout();
         let written = write_outputs(std::slice::from_ref(&self.output), tensors)?;
         lines.iter().try_for_each(|line| writeln!(out, "{line}"))?;
@@ -86,6 +84,46 @@ impl Quantize {
 }
 
 type Named = (String, Tensor);
+
+/// The keys that a server would pair with these tables, from the other files of their folder. Without
+/// them, the new tables would take ids for row numbers.
+fn keys_beside(input: &Path, tables: &[String]) -> Result<Vec<Named>> {
+    let (folder, mut found) = (folder_of(input), Vec::<Named>::new());
+    for file in folder.read_dir().with_context(|| folder.display().to_string())? {
+        let (path, name) = file.map(|file| (file.path(), file.file_name()))?;
+        let is_hidden = name.as_encoded_bytes().starts_with(b".");
+        if Format::of(&path).is_none() || is_hidden || Some(&*name) == input.file_name() {
+            continue;
+        }
+        let mut take = || {
+            let (mut file, contents) = match TensorFile::open(&path) {
+                Err(_) if !name.to_string_lossy().contains("keys") => return Ok(()),
+                opened => opened?,
+            };
+            let entry = |name: &str| contents.entries.iter().find(|entry| entry.name == name);
+            // Keys belong first to the rows in their own file, or in the .npy file of their name.
+            let has_other_owner = |table: &str| {
+                let rows = format!("{table}.npy");
+                let is_beside =
+                    input.file_name() != Some(rows.as_ref()) && folder.join(&rows).exists();
+                entry(table).is_some() || (Format::of(&path) == Some(Format::Npy) && is_beside)
+            };
+            for table in tables.iter().filter(|table| !has_other_owner(table)) {
+                let keys = format!("{table}{KEYS_SUFFIX}");
+                if let Some((_, why)) = contents.left_out.iter().find(|(name, _)| *name == keys) {
+                    bail!("tensor {}: {why}", quoted(&keys));
+                }
+                let Some(entry) = entry(&keys) else { continue };
+                let is_first = found.iter().all(|(name, _)| *name != keys);
+                ensure!(is_first, "another file has {} too; remove one of them", quoted(&keys));
+                found.push(copied(&mut file, entry)?);
+            }
+            Ok(())
+        };
+        take().with_context(|| format!("{}, which may have keys", path.display()))?;
+    }
+    Ok(found)
+}
 
 /// The tensors to write, and a line on each that was quantised.
 fn quantize_file(

@@ -168,7 +168,7 @@ fn bind<T>(
     ensure!(
         pooled <= MAX_POOLED_BYTES,
         TooLarge,
-        "its bags read {pooled} bytes of rows, but under any flags a request reads {MAX_POOLED_BYTES} at most"
+        "its bags read {pooled} bytes of rows, but under any flags one job reads {MAX_POOLED_BYTES} at most"
     );
     let outputs = Outputs(specs.into_iter().zip(offsets).collect());
     Ok(Bound { plan: Arc::new(plan), targets, outputs, buffer_bytes, computed, cache_hit: false })

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    Next, Request,
+    Config, DeviceKind, Engine, Next, Request,
     canaries::only_stage,
     prepare,
     program_tests::{compiled, concat, engine, program},
@@ -18,6 +18,7 @@ use crate::{
     op::{self, Missing, Op},
     plan::{Primitive, Share},
     selftest::{
+        check,
         generate::{Generator, integers, one_level, request},
         reference,
     },
@@ -171,5 +172,48 @@ fn a_quantised_table_is_refused_wherever_it_would_be_read_as_floats() {
     ] {
         let refusal = engine(1 << 20).run_all(vec![request]).remove(0).err().unwrap();
         assert!(refusal.message().contains("is a quantised table"), "{refusal}");
+    }
+}
+
+#[test]
+fn a_bag_that_many_moves_pool_is_cut_by_moves() {
+    let inputs = [Generator::new(47).floats(Dtype::Float32, &[1, 70], Lod::NONE), bags(&[2000])];
+    for copies in [2, 3, 40] {
+        let names = vec!["a"; copies].join(" ");
+        let request = program(&inputs, &[(SUM, "0 1", "a"), (concat(1), &names, "b")], "b");
+        assert_eq!(work(&request).plan().parts(100_000).len(), 2 * copies);
+        for part_bytes in [100_000, 1_000_000] {
+            let mut config = Config::unbounded(Some(DeviceKind::Cpu), 2);
+            config.cpu.part_bytes = part_bytes;
+            check(
+                &Engine::start(&config).unwrap(),
+                DeviceKind::Cpu,
+                std::slice::from_ref(&request),
+            )
+            .unwrap();
+        }
+    }
+}
+
+#[test]
+fn one_bag_that_no_threads_could_share_is_bounded() {
+    let inputs = [Generator::new(48).plain(Dtype::Float16, &[1, 1]), bags(&[3, (1 << 22) + 1])];
+    for request in [
+        request(SUM, inputs.to_vec()),
+        program(&inputs, &[(GATHER, "0 1", "a"), (MEAN, "a", "b")], "b"),
+    ] {
+        let refusal = engine(1 << 30).run_all(vec![request]).remove(0).err().unwrap();
+        assert!(refusal.message().contains("a bag has 4194305 rows"), "{refusal}");
+    }
+}
+
+#[test]
+fn ids_that_are_reshaped_into_bags_may_be_none() {
+    let table = Generator::new(49).plain(Dtype::Float32, &[1, 3]);
+    for (lengths, rows) in [([2, 2], 2), ([0, 0], 0)] {
+        let steps = [(reshape(&[-1, 2]), "1", "pairs"), (SUM, "0 pairs", "a")];
+        let request = program(&[table.clone(), bags(&lengths)], &steps, "a");
+        let response = engine(1 << 20).run_all(vec![request]).remove(0).unwrap();
+        assert_eq!(response.outputs[0].spec.shape()[..], [rows, 3]);
     }
 }

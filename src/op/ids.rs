@@ -31,6 +31,10 @@ impl Missing {
             ("skip", Self::Skip),
         ];
         match (params.choice("missing", &choices)?, params.integer("missing_row")?) {
+            (Some(Self::Row(_)), None) => {
+                let lack = error!(BadRequest, "missing is row, so missing_row must be given");
+                Err(ParamError(Some("missing".into()), lack))
+            }
             (missing, None) => Ok(missing.unwrap_or(Self::Refuse)),
             (None | Some(Self::Row(_)), Some(id)) => Ok(Self::Row(id)),
             (Some(_), Some(_)) => Err(ParamError(Some("missing_row".into()), Self::stray_row())),
@@ -41,13 +45,20 @@ impl Missing {
         error!(BadRequest, "missing_row is given, so missing must be row")
     }
 
-    /// Refuses a default row that the table's shape shows to be absent. Keys are looked at in each call.
+    /// Refuses a default row that the table lacks, unless it has keys that have not been read.
     pub fn check(self, table: &Tensor) -> Result<()> {
         match self {
-            Self::Row(id) if keys_of(table).is_none() => default_row(table, id).map(drop),
+            Self::Row(id) if keys_of(table).is_none() || table.has_data() => {
+                default_row(table, id).map(drop)
+            }
             _ => Ok(()),
         }
     }
+}
+
+/// What looking up this many ids costs beside their rows' table, as bytes scanned. A key misses the cache.
+pub fn scanned_bytes(table: &Tensor, ids: u64) -> u64 {
+    if keys_of(table).is_some() { ids.saturating_mul(16) } else { 0 }
 }
 
 pub struct Lookup<'a> {

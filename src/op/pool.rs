@@ -1,7 +1,7 @@
 //! `embedding_bag` and `sequence_pool`: each bag of rows becomes one row.
 
 use super::{
-    ids::{LEFT_OUT, Lookup, Missing},
+    ids::{LEFT_OUT, Lookup, Missing, scanned_bytes},
     integers,
     operator::{Operator, Role},
     outline::{Binding, Outline},
@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result, ensure, error},
+    limits::MAX_BAG_ROWS,
     plan::{Bags, Combine, Conversion, Divisor, Fill, Format, Kernel, Reduction, RowMap},
     tensor::{Dtype, Level, Lod, Tensor, product},
 };
@@ -85,7 +86,8 @@ impl Operator for EmbeddingBag {
         let member_bytes = if weights.is_some() { 12 } else { 8 };
         let map_bytes = product(shape).saturating_mul(member_bytes);
         // Ids without a LoD need offsets, and leaving ids out needs others.
-        Ok(Outline { map_bytes: map_bytes.saturating_add(bags.saturating_mul(16)), ..outline })
+        let map_bytes = map_bytes.saturating_add(bags.saturating_mul(16));
+        Ok(Outline { map_bytes, scanned_bytes: scanned_bytes(table, product(shape)), ..outline })
     }
 
     fn bind(&self, inputs: &[&Tensor], _: &mut Outline) -> Result<Binding> {
@@ -104,6 +106,7 @@ impl Operator for EmbeddingBag {
         if leaves_out || matches!(pool, Pool::First | Pool::Last) {
             level = keep_members(pool, &level, &mut members, weights.as_mut())?;
         }
+        check_lengths(&level)?;
         Ok(Binding { missing_ids, ..RowMap::bags(Bags::new(level, members, weights)).into() })
     }
 }
@@ -131,6 +134,16 @@ impl EmbeddingBag {
         );
         Ok(())
     }
+}
+
+fn check_lengths(bags: &Level) -> Result<()> {
+    let longest = if bags.end() > MAX_BAG_ROWS { bags.longest() } else { 0 };
+    ensure!(
+        longest <= MAX_BAG_ROWS,
+        TooLarge,
+        "a bag has {longest} rows, but under any flags one has {MAX_BAG_ROWS} at most"
+    );
+    Ok(())
 }
 
 /// Closes up the members that the bags keep, and returns the bags' new level.
@@ -199,6 +212,7 @@ impl Operator for SequencePool {
                 Bags::new(Level::from_lengths(lengths)?, members.collect(), None)
             }
             Pool::Sum | Pool::Mean | Pool::Sqrt | Pool::Max => {
+                check_lengths(level)?;
                 Bags::new(level.clone(), (0..level.end()).collect(), None)
             }
         };

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use super::{
     batch, cast, concat,
+    ids::Missing,
     operator::{Operator, Role},
     outline::{Binding, Outline},
     params::{Param, ParamError, Params},
@@ -164,6 +165,16 @@ impl Op {
         let roles = self.signature().inputs.iter().enumerate();
         let read = roles.filter(|(_, role)| role.is_read()).map(|(at, _)| at);
         read.chain(self.checks_values().then_some(0))
+    }
+
+    /// What it does with ids that its table lacks, if it looks any up.
+    pub fn missing(&self) -> Option<Missing> {
+        let (Self::GatherRows(rows::GatherRows { missing })
+        | Self::EmbeddingBag(pool::EmbeddingBag { missing, .. })) = self
+        else {
+            return None;
+        };
+        Some(*missing)
     }
 
     /// Whether a program may take its output to be its input's own bytes, under another shape.

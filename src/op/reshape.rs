@@ -55,7 +55,10 @@ impl Operator for Reshape {
             "input 0 has shape {given}, whose {elements} elements do not make {wanted:?}"
         );
         let mut output = validate::row_output(spec.dtype(), &dims, &[])?;
-        if dims.first() == given.first() {
+        // With no rows, a first dim of -1 stays only where it would with any other number of them.
+        let is_recounted =
+            wanted.first() == Some(&-1) && !given.is_empty() && known != product(&given[1..]);
+        if dims.first() == given.first() && !is_recounted {
             output.set_lod(spec.lod().clone())?;
         }
         Ok(Outline::of_elements(Kernel::Copy, output))

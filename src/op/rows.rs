@@ -3,7 +3,7 @@
 use smallvec::smallvec;
 
 use super::{
-    ids::{Lookup, Missing},
+    ids::{Lookup, Missing, scanned_bytes},
     integers,
     operator::{Operator, Role},
     outline::{Binding, Outline},
@@ -61,6 +61,7 @@ impl Operator for GatherRows {
         };
         Ok(Outline {
             map_bytes: product(ids).saturating_mul(8),
+            scanned_bytes: scanned_bytes(table, product(ids)),
             ..Outline::of_computed_rows(row, kernel, fill, output)?
         })
     }

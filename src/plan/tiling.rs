@@ -15,6 +15,13 @@ pub struct Share {
 impl Share {
     pub const WHOLE: Self = Self { index: 0, of: 1 };
 
+    /// For a step of bags, whose moves are dealt out before any is cut: this share of one of them.
+    pub fn of_bag_move(self, at: usize, moves: usize) -> Option<Self> {
+        let hands = self.of.min(moves as u64);
+        (at as u64 % hands == self.index % hands)
+            .then_some(Self { index: self.index / hands, of: self.of / hands })
+    }
+
     /// This share of `0..count`. Inner edges are multiples of 64, which keeps fills in phase and
     /// workers off each other's cache lines.
     pub fn range(self, count: u64) -> Range<u64> {
@@ -104,11 +111,15 @@ fn steps_within(pass: &Pass, map: &RowMap, first: u64, part_bytes: u64) -> u64 {
     fits
 }
 
-/// How many shares one step is cut into. A bag has no more than its columns can fill.
+/// How many shares one step is cut into. One of bags has no more than its moves and their columns
+/// can fill, and the same number for each move if it has more than one.
 fn shares(pass: &Pass, map: &RowMap, step: u64, part_bytes: u64) -> u64 {
     let wanted = pass.cost_bytes(map, step..step + 1).div_ceil(part_bytes);
     match (map.rows(), pass.moves().iter().map(Move::columns).max()) {
-        (Rows::Bags { .. }, Some(widest)) => wanted.min(widest.div_ceil(64)),
+        (Rows::Bags { .. }, Some(widest)) => {
+            let moves = pass.moves().len() as u64;
+            wanted.min(moves) * wanted.div_ceil(moves).min(widest.div_ceil(64))
+        }
         _ => wanted,
     }
 }

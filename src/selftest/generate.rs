@@ -7,7 +7,7 @@ use crate::{
     engine::{Computation, Request},
     limits::MAX_INPUTS,
     op::{self, Like, Missing, Op, PadValue, Pieces, Truncate},
-    tensor::{Dtype, Integers, Layout, Level, Lod, Shape, Spec, Tensor},
+    tensor::{Dtype, Integers, Layout, Level, Lod, Shape, Spec, Tensor, convert},
 };
 
 /// Keeps the reference quick.
@@ -27,14 +27,9 @@ pub fn integers(dtype: Dtype, values: &[i64]) -> Tensor {
     let spec =
         Spec::new(dtype, Shape::joined(&[&[values.len() as u64]]).expect(VALID), Layout::RowMajor)
             .expect(VALID);
-    Tensor {
-        spec,
-        table: None,
-        data: values
-            .iter()
-            .flat_map(|value| value.to_le_bytes().into_iter().take(dtype.bytes() as usize))
-            .collect(),
-    }
+    let mut data = vec![0; spec.bytes() as usize];
+    convert(Dtype::Int64, bytemuck::cast_slice(values), dtype, &mut data);
+    Tensor::new(spec, data.into())
 }
 
 pub fn one_level(lengths: &[i64]) -> Lod {

@@ -133,7 +133,11 @@ pub fn run(op: &Op, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
             let known: i64 = wanted.iter().filter(|&&dim| dim != -1).product();
             let size = |&dim: &i64| if dim == -1 { product(shape) as i64 / known } else { dim };
             let dims = Shape::from_signed(&Vec::from_iter(wanted.iter().map(size)))?;
-            let kept = if dims.first() == shape.first() { lod.clone() } else { Lod::NONE };
+            let stays = match (wanted.first(), shape.split_first()) {
+                (Some(-1), Some((_, row))) => product(row) == known as u64,
+                _ => dims.first() == shape.first(),
+            };
+            let kept = if stays { lod.clone() } else { Lod::NONE };
             let spec = Spec::new(first.spec.dtype(), dims, Layout::RowMajor)?.with_lod(kept)?;
             vec![Tensor::new(spec, first.data.clone())]
         }

@@ -8,6 +8,7 @@ use crate::{
     catalog::{Folder, first_output, npy, table},
     proto::{op::Kind, *},
     raw::assert_refusal,
+    server::{binary, eventually, failure},
 };
 
 fn floats(values: &[f32]) -> Vec<u8> {
@@ -113,4 +114,87 @@ async fn metadata_that_names_no_encoding_leaves_a_table_as_it_is() {
         first_output(&client, crate::catalog::gather("item", &[1], Missing::Unspecified)).await;
     assert_eq!(found.unwrap(), b"two");
     assert!(server.stop().await.contains("is taken as plain uint8"));
+}
+
+fn recipe_with(steps: &str) -> String {
+    let inputs = r#"{ name = "ids", dtype = "int64", shape = ["batch", 2] },
+        { name = "dense", dtype = "float32", shape = ["batch", 3] }, { name = "item", table = "item" }"#;
+    format!("version = 1\noutputs = [\"out\"]\ninputs = [{inputs}]\nsteps = [{steps}]")
+}
+
+fn with_default_row(key: i64) -> String {
+    let step = r#"op = "gather_rows", inputs = ["item", "ids"], outputs = ["out"]"#;
+    recipe_with(&format!("{{ {step}, missing_row = {key} }}"))
+}
+
+#[test]
+fn check_finds_a_default_key_that_is_absent_and_a_reshape_to_the_wrong_width() {
+    let reshaped = recipe_with(
+        r#"{ op = "gather_rows", inputs = ["item", "ids"], outputs = ["rows"] },
+        { op = "reshape", inputs = ["rows"], outputs = ["flat"], shape = [-1, 6] },
+        { op = "concat", inputs = ["flat", "dense"], outputs = ["out"], axis = 1 }"#,
+    );
+    for (recipe, expected) in [
+        (with_default_row(5), "missing_row is 5, but table \"item\" has no such key"),
+        (
+            with_default_row(5).replace("missing_row = 5", "missing = \"row\""),
+            "missing_row must be given",
+        ),
+        (reshaped, "they must agree except on axis 1"),
+    ] {
+        let folder = keyed_int8_table();
+        folder.put("job.toml", recipe);
+        let output = binary().arg("check").args(folder.flags()).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && said.contains(expected), "{said}");
+    }
+}
+
+#[tokio::test]
+async fn new_keys_that_lack_a_recipes_default_row_wait_for_the_recipe() {
+    let version = |key: i64, row: u8| {
+        let keys = data(&int64s(&[key]));
+        crate::catalog::safetensors(&[("item.keys", "I64", 1, &keys), ("item", "U8", 1, &[row])])
+    };
+    let folder = Folder::new();
+    folder.put("item.safetensors", version(1, 10));
+    folder.put("job.toml", with_default_row(1));
+    let (server, client) = folder.serve(&[]).await;
+    let inputs = vec![
+        Tensor { shape: vec![1, 2], ..int64s(&[7, 8]) },
+        tensor(Dtype::Float32, &[1, 3], vec![0; 12]),
+    ];
+    let rows =
+        async || first_output(&client, crate::catalog::recipe("job", inputs.clone())).await.ok();
+
+    folder.put("item.safetensors", version(2, 20));
+    server.reaches(r#"broken_files{kind="table"}"#, |files| files == 1.0).await;
+    assert_eq!(rows().await, Some(vec![10, 10]));
+    folder.put("job.toml", with_default_row(2));
+    eventually("the new rows are served", async || rows().await == Some(vec![20, 20])).await;
+}
+
+#[test]
+fn quantize_takes_a_tables_keys_from_any_file_of_its_folder() {
+    let (folder, keys) = (Folder::new(), data(&int64s(&[9, 4])));
+    folder.put("item.npy", npy("<f4", &[2, 2], &floats(&[1.0, 2.0, 3.0, 4.0])));
+    folder.put("ids.safetensors", crate::catalog::safetensors(&[("item.keys", "I64", 2, &keys)]));
+    let quantize = || {
+        let mut command = binary();
+        command.current_dir(folder.0.path()).args([
+            "quantize",
+            "item.npy",
+            "-o",
+            "small.safetensors",
+        ]);
+        command
+    };
+    // The second run has the first's output beside it.
+    for _ in 0..2 {
+        assert!(quantize().output().unwrap().status.success());
+        let written = std::fs::read(folder.0.path().join("small.safetensors")).unwrap();
+        assert!(written.windows(keys.len()).any(|bytes| keys == bytes));
+    }
+    folder.put("item.keys.npy", npy("<i8", &[2], &keys));
+    assert!(failure(&mut quantize()).contains("another file has \"item.keys\" too"));
 }

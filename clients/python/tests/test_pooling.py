@@ -37,7 +37,6 @@ def keyed(connect, serve, tmp_path):
     [
         ({"missing": "zero"}, [1.5, 2], 1),
         ({"missing": "skip"}, [3, 4], 1),
-        ({"missing": "row"}, [2, 3], 1),
         ({"missing_row": 0}, [2, 3], 1),
         ({"missing_row": np.int32(2)}, [4, 5], 1),
         ({"missing": "row", "missing_row": 2}, [4, 5], 1),
@@ -203,3 +202,8 @@ def test_a_pooled_result_goes_to_shared_memory(client):
 def test_arguments_that_make_no_request_say_why(mistake, kind, message):
     with pytest.raises(kind, match=message):
         mistake()
+
+
+def test_a_default_row_is_never_assumed():
+    with pytest.raises(ValueError, match="missing_row must be given"):
+        ts.ops.gather_rows(TABLE, [0], missing="row")

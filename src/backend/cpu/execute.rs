@@ -120,7 +120,14 @@ impl Walker<'_> {
                 }
                 (Unit::Single(at), Rows::Bags { first_bag, dst_first, bags }) => {
                     let some = first_bag + steps.start..first_bag + steps.end;
-                    self.pool(&moves[*at], bags, some, dst_first + steps.start);
+                    if let Some(share) = self.share.of_bag_move(*at, moves.len()) {
+                        Walker { share, ..*self }.pool(
+                            &moves[*at],
+                            bags,
+                            some,
+                            dst_first + steps.start,
+                        );
+                    }
                 }
             }
         }

@@ -11,6 +11,7 @@ use crate::{
         key::Key,
         meter::{Meter, Pause},
         outline::{Binding, Outline},
+        registry::Op,
     },
     tensor::{Spec, Table, Tensor},
 };
@@ -122,6 +123,12 @@ impl Steps {
         Ok(())
     }
 
+    /// Whether a reshape has an input of no elements, once every step is checked.
+    pub fn reshapes_nothing(&self) -> bool {
+        let is_empty = |step: &Step| self.spec(step.inputs[0]).bytes() == 0;
+        self.program.steps.iter().any(|step| matches!(step.op, Op::Reshape(_)) && is_empty(step))
+    }
+
     /// The program's outputs, once every step is checked.
     pub fn outputs(&self) -> Vec<Spec> {
         self.program.outputs.iter().map(|&value| self.spec(value).clone()).collect()
@@ -148,7 +155,7 @@ impl Steps {
             Some(table) => Err(error!(
                 BadRequest,
                 "{}: input 0 is made from table {}, whose keys it does not have; \
-                 gather from that table first, and then join or split the rows",
+                 gather from that table first, and then join, split or cast the rows",
                 step.op.name(),
                 quoted(&table.name)
             )),

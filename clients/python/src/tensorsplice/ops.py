@@ -285,6 +285,8 @@ def _pooling(pool: Pool, dtype: object) -> dict[str, Any]:
 
 def _missing(missing: str | None, missing_row: SupportsIndex | None) -> dict[str, Any]:
     if missing_row is None:
+        if missing == "row":
+            raise ValueError("missing is 'row', so missing_row must be given")
         return {"missing": _schema.MISSING.number(missing)}
     # The server could not tell a stray missing_row of 0 from none.
     if missing not in (None, "row"):

@@ -92,12 +92,9 @@ impl Reduce<'_> {
         let &Self { ref band, reduction, offsets, members, weights } = self;
         let (src, src_stride, trailer) = (band.src, band.src_stride, R::bytes(band.row_columns));
         let (first, last) = (block.start, block.end - V::COUNT);
-        let lookahead = Lookahead::start::<R>(
-            band,
-            &block,
-            (members, offsets[0] as usize),
-            ROOM == BLOCK_VECTORS,
-        );
+        let takes_long = ROOM == BLOCK_VECTORS || (R::ENCODING.is_some() && ROOM >= 6);
+        let lookahead =
+            Lookahead::start::<R>(band, &block, (members, offsets[0] as usize), takes_long);
         let is_plain = (reduction.divisor, band.conversion.via, band.conversion.to)
             == (Divisor::One, None, Dtype::Float32);
         // SAFETY: the block lies within the band's columns, the bags are its rows, and every member
