@@ -1,12 +1,12 @@
 //! Pools bags: reads their members' rows, reduces them, and writes each result once.
 //!
-//! The sums of up to eight vectors of columns stay in registers, and those of a wider row in the
+//! The sums of up to sixteen vectors of columns stay in registers, and those of a wider row in the
 //! first-level cache. No width needs a partial vector, since the last one overlaps its neighbour.
 //!
 //! Instructions count here although memory is the limit: the fewer lie between two members, the
 //! more of their misses the processor has in flight at once.
 
-use std::{ops::Range, slice};
+use std::{array::from_fn, ops::Range, slice};
 
 use super::{
     band::{Band, Routine},
@@ -75,9 +75,14 @@ impl Reduce<'_> {
                 1 => pool!(1, 1),
                 2 => pool!(2, 2),
                 3 => pool!(3, 3),
-                4 if V::COUNT > 4 => pool!(4, 4),
-                6 if V::COUNT > 4 => pool!(6, 6),
-                8 if V::COUNT > 4 => pool!(8, 8),
+                _ if V::COUNT <= 4 => pool!(BLOCK_VECTORS, vectors),
+                4 => pool!(4, 4),
+                5 => pool!(5, 5),
+                6 => pool!(6, 6),
+                7 => pool!(7, 7),
+                8 => pool!(8, 8),
+                9..=12 => pool!(12, 12),
+                13..=16 => pool!(16, 16),
                 _ => pool!(BLOCK_VECTORS, vectors),
             }
         }
@@ -92,7 +97,11 @@ impl Reduce<'_> {
         let &Self { ref band, reduction, offsets, members, weights } = self;
         let (src, src_stride, trailer) = (band.src, band.src_stride, R::bytes(band.row_columns));
         let (first, last) = (block.start, block.end - V::COUNT);
-        let takes_long = ROOM == BLOCK_VECTORS || (R::ENCODING.is_some() && ROOM >= 6);
+        // Where the last vector starts, or the last four if some may be surplus and so repeat it.
+        let tail: [usize; 4] =
+            from_fn(|at| (first + (vectors + at).saturating_sub(4) * V::COUNT).min(last));
+        let tail = &tail[if matches!(ROOM, 12 | 16) { 0 } else { 3 }..];
+        let takes_long = ROOM > 8 || (R::ENCODING.is_some() && ROOM >= 6);
         let lookahead =
             Lookahead::start::<R>(band, &block, (members, offsets[0] as usize), takes_long);
         let is_plain = (reduction.divisor, band.conversion.via, band.conversion.to)
@@ -110,7 +119,7 @@ impl Reduce<'_> {
                 }
                 sums.fill(V::splat(0.0));
                 for (at, &member) in bag.clone().zip(&members[bag.clone()]) {
-                    lookahead.advance(at, R::bytes(vectors * V::COUNT));
+                    lookahead.advance(at, R::bytes((vectors + 1 - tail.len()) * V::COUNT));
                     let weight = match weights {
                         Some(weights) if COMBINE == FMA => V::splat(weights[at]),
                         _ => V::splat(1.0),
@@ -125,12 +134,14 @@ impl Reduce<'_> {
                     let row = src.add(member as usize * src_stride);
                     let affine = R::scale_and_bias::<V>(row, trailer);
                     Member { row, affine, weight, is_first }
-                        .add_to::<R, COMBINE>(sums, first, last);
+                        .add_to::<R, COMBINE>(sums, first, tail);
                 }
                 if is_plain {
                     for (vector, sum) in sums.iter().enumerate() {
-                        let column =
-                            if vector + 1 == vectors { last } else { first + vector * V::COUNT };
+                        let column = match vector.checked_sub(vectors - tail.len()) {
+                            Some(at) => tail[at],
+                            None => first + vector * V::COUNT,
+                        };
                         sum.quieted().store_f32(dst.add(4 * column));
                     }
                 } else if ROOM == BLOCK_VECTORS {
@@ -185,15 +196,15 @@ struct Member<V> {
 }
 
 impl<V: Lanes> Member<V> {
-    /// Combines the sums with its vectors: side by side from column `first`, but the last at `last`.
+    /// Combines the sums with its vectors: side by side from column `first`, and then those at `tail`.
     #[inline(always)]
     unsafe fn add_to<R: Row, const COMBINE: u8>(
         self,
         sums: &mut [V],
         mut first: usize,
-        last: usize,
+        tail: &[usize],
     ) {
-        let Some((last_sum, others)) = sums.split_last_mut() else { return };
+        let (others, last_sums) = sums.split_at_mut(sums.len() - tail.len());
         let (fours, rest) = others.as_chunks_mut::<4>();
         // SAFETY: the caller vouches for the columns.
         unsafe {
@@ -202,7 +213,9 @@ impl<V: Lanes> Member<V> {
                 first += 4 * V::COUNT;
             }
             self.add_from::<R, COMBINE>(rest, first);
-            self.add_from::<R, COMBINE>(slice::from_mut(last_sum), last);
+            for (sum, &column) in last_sums.iter_mut().zip(tail) {
+                self.add_from::<R, COMBINE>(slice::from_mut(sum), column);
+            }
         }
     }
 
