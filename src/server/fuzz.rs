@@ -230,13 +230,14 @@ pub fn stream(data: &[u8]) {
     });
     let ended = check_replies(received.into());
     let mut asked: HashMap<u64, usize> = HashMap::new();
-    for message in messages::<proto::StreamRequest>(meant.concat().into()).into_iter().flatten() {
+    let decoded = messages::<proto::StreamRequest>(meant.concat().into());
+    for message in decoded.iter().flatten() {
         if !matches!(message.body, Some(stream_request::Body::Chunk(_))) {
             *asked.entry(message.id).or_default() += 1;
         }
     }
-    // Raw bytes may happen to make messages too.
-    let is_known = whole && meant.len() == sent.len();
+    // Raw bytes may happen to make messages too, or be wrong only in a part that the server passes over.
+    let is_known = whole && meant.len() == sent.len() && decoded.iter().all(Option::is_some);
     assert!(!is_known || ended == asked, "{asked:?} were asked, but {ended:?} ended");
     // A worker may still be letting go of the last job.
     for _ in (0..10_000).take_while(|_| ENGINE.budget().reserved() > 0) {

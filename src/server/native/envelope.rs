@@ -8,8 +8,8 @@ use crate::{
         transport::Source,
         wire::{
             fields::{
-                DELIMITED, FIXED_32, FIXED_64, MAX_VARINT_BYTES, VARINT, Value, field, malformed,
-                varint,
+                BAD_FIELD, DELIMITED, FIXED_32, FIXED_64, MAX_VARINT_BYTES, VARINT, Value, field,
+                key, malformed, varint,
             },
             frames::{Messages, Prefix},
         },
@@ -139,7 +139,7 @@ async fn skip_fields(
     while let start @ [_, ..] = messages.peek(length.min(2 * MAX_VARINT_BYTES)).await? {
         let (number, value, field_bytes) = field_head(start)
             .filter(|&(.., bytes)| bytes <= length)
-            .ok_or_else(|| malformed("a field is cut short or has an unknown wire type"))?;
+            .ok_or_else(|| malformed(BAD_FIELD))?;
         note(number, value);
         messages.skip(field_bytes).await?;
         length -= field_bytes;
@@ -150,7 +150,7 @@ async fn skip_fields(
 /// The number of the field that starts here, its value if it is a varint, and its size.
 fn field_head(start: &[u8]) -> Option<(u64, u64, usize)> {
     let mut rest = start;
-    let key = varint(&mut rest)?;
+    let key = key(&mut rest)?;
     let (value, payload) = match key & 7 {
         VARINT => (varint(&mut rest)?, 0),
         DELIMITED => (0, usize::try_from(varint(&mut rest)?).ok()?),
@@ -199,6 +199,18 @@ mod tests {
                 chunk_head(&message),
                 Some(ChunkHead { id: 1, tensor, head_bytes, data_bytes: 0 })
             );
+        }
+    }
+
+    #[test]
+    fn a_field_number_that_protobuf_forbids_is_malformed() {
+        for (number, is_valid) in [(0, false), (9, true), ((1 << 29) - 1, true), (1 << 29, false)] {
+            let mut message = Vec::new();
+            prost::encoding::encode_varint(number << 3, &mut message);
+            message.push(0);
+            assert_eq!(StreamRequest::decode(&message[..]).is_ok(), is_valid);
+            assert_eq!(field_head(&message).is_some(), is_valid);
+            assert_eq!(open(&message.into()).is_ok(), is_valid);
         }
     }
 

@@ -8,6 +8,8 @@ pub const DELIMITED: u64 = 2;
 pub const FIXED_32: u64 = 5;
 pub const MAX_VARINT_BYTES: usize = 10;
 
+pub const BAD_FIELD: &str = "a field is cut short, or has an invalid number or wire type";
+
 pub enum Value<'a> {
     Varint(u64),
     Fixed,
@@ -24,11 +26,17 @@ pub fn varint(bytes: &mut &[u8]) -> Option<u64> {
     prost::encoding::decode_varint(bytes).ok()
 }
 
+/// Takes a field's key off the front. Its number must be from 1 to 2^29 - 1.
+#[inline]
+pub fn key(bytes: &mut &[u8]) -> Option<u64> {
+    varint(bytes).filter(|key| (1..1 << 29).contains(&(key >> 3)))
+}
+
 /// Takes a field off the front, as its number and value.
 #[inline]
 pub fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, Value<'a>)> {
     let mut next = || {
-        let key = varint(bytes)?;
+        let key = key(bytes)?;
         let value = match key & 7 {
             VARINT => Value::Varint(varint(bytes)?),
             DELIMITED => {
@@ -41,5 +49,5 @@ pub fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, Value<'a>)> {
         };
         Some((key >> 3, value))
     };
-    next().ok_or_else(|| malformed("a field is cut short or has an unknown wire type"))
+    next().ok_or_else(|| malformed(BAD_FIELD))
 }
