@@ -90,6 +90,9 @@ def arguments(case):
         "like": lambda pieces: list(map(like, pieces)),
     }
     named = {key: convert.get(key, lambda same: same)(value) for key, value in given.items()}
+    if named.get("missing") == "row":
+        # Protobuf leaves out a 0.
+        named.setdefault("missing_row", 0)
     if kind == "batch_to_sequence":
         if "lod" not in named:
             raise Inexpressible("batch_to_sequence with no LoD")
