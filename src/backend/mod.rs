@@ -55,6 +55,8 @@ pub struct Work<T> {
     inputs: Inputs,
     output: SharedBuffer,
     targets: Targets,
+    /// Outputs that the host has computed, and that a GPU's worker is to write.
+    uploads: Vec<(SharedRange, Bytes)>,
 }
 
 impl<T> Work<T> {
@@ -85,7 +87,16 @@ impl<T> Work<T> {
             Internal,
             "a plan does not match its buffers"
         );
-        Ok(Self { plan, inputs, output: SharedBuffer::new(output), targets })
+        Ok(Self { plan, inputs, output: SharedBuffer::new(output), targets, uploads: Vec::new() })
+    }
+
+    /// Writing to a GPU blocks, so that is left to the worker.
+    pub fn write_computed(&mut self, range: &SharedRange, bytes: &Bytes) -> Result<()> {
+        if range.gpu().is_none() {
+            return range.write(bytes);
+        }
+        self.uploads.push((range.clone(), bytes.clone()));
+        Ok(())
     }
 
     /// Null for a target on a GPU.

@@ -128,14 +128,16 @@ impl<T> Bound<T> {
     ) -> Result<(Work<T>, Outputs)> {
         let mut buffer = allocate(self.buffer_bytes as usize)?;
         for (target, bytes) in &self.computed {
-            match target {
-                Target::Buffer(offset) => {
-                    buffer[*offset as usize..][..bytes.len()].copy_from_slice(bytes)
-                }
-                Target::Shared(range) => range.write(bytes)?,
+            if let Target::Buffer(offset) = target {
+                buffer[*offset as usize..][..bytes.len()].copy_from_slice(bytes)
             }
         }
-        let work = Work::new(Arc::clone(&self.plan), sources, buffer, self.targets.clone())?;
+        let mut work = Work::new(Arc::clone(&self.plan), sources, buffer, self.targets.clone())?;
+        for (target, bytes) in &self.computed {
+            if let Target::Shared(range) = target {
+                work.write_computed(range, bytes)?;
+            }
+        }
         Ok((work, self.outputs.clone()))
     }
 }

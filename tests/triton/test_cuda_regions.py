@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-from tritonclient.utils import InferenceServerException
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "interop"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "gpu"))
@@ -104,6 +104,53 @@ def test_an_output_that_is_not_placed_comes_in_the_reply(client, allocate):
     given = triton.InferInput("x0", TABLE.shape, "FP32")
     given.set_shared_memory("in", 160)
     assert np.array_equal(client.infer("concat", [given]).as_numpy("y0"), TABLE)
+
+
+def in_region(memory, **arrays):
+    """Each lies 256 bytes after the one before, in the region "in"."""
+    given = []
+    for at, (name, array) in enumerate(arrays.items()):
+        memory[256 * at :][: array.nbytes] = array.reshape(-1).view(np.uint8)
+        given.append(triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)))
+        given[-1].set_shared_memory("in", array.nbytes, offset=256 * at)
+    return given
+
+
+ROWS = np.float32([[1], [2], [3]])
+
+
+@pytest.mark.parametrize(
+    ("op", "parameters", "lists", "expected"),
+    [
+        ("sequence_pool", {"pool": "sum"}, {"x0__offsets": np.int64([0, 1, 3])}, [[1], [5]]),
+        ("sequence_pool", {"pool": "sum"}, {"x0__lengths": np.int32([2, 1])}, [[3], [3]]),
+        (
+            "sequence_pad",
+            {"length": 2},
+            {"x0__lengths": np.int32([1, 2]), "pad_value": np.float32([7])},
+            [[[1], [7]], [[2], [3]]],
+        ),
+        ("bucketize", {}, {"boundaries": np.float32([1.5, 2.5])}, [[0], [1], [2]]),
+        ("split", {}, {"sections": np.int64([2, 1])}, [[1], [2]]),
+    ],
+)
+def test_lods_and_parameters_are_read_from_the_device(
+    client, allocate, op, parameters, lists, expected
+):
+    handle, memory = allocate(0)
+    client.register_cuda_shared_memory("in", handle, 0, SIZE)
+    result = client.infer(op, in_region(memory, x0=ROWS, **lists), parameters=parameters)
+    assert result.as_numpy("y0").tolist() == expected
+
+
+def test_an_outputs_lod_is_written_to_the_device(client, allocate):
+    handle, memory = allocate(0)
+    client.register_cuda_shared_memory("in", handle, 0, SIZE)
+    offsets = triton.InferRequestedOutput("y0__offsets")
+    offsets.set_shared_memory("in", 24, offset=1024)
+    given = in_region(memory, x0=ROWS, x0__lengths=np.int32([1, 2]))
+    client.infer("concat", given, outputs=[offsets])
+    assert memory[1024:1048].view(np.int64).tolist() == [0, 1, 3]
 
 
 def test_unregistering_all_of_one_kind_leaves_the_other(client, allocate):

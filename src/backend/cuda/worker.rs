@@ -50,7 +50,8 @@ impl GpuWorker {
         ensure!(
             bytes <= limit,
             TooLarge,
-            "the job needs {bytes} bytes on the GPU, but may take {limit}: half of --device-memory, or of the card"
+            "the job needs {bytes} bytes on the GPU, but may take {limit}: half of --device-memory, or of the card. \
+             A table that is not in --gpu-tables counts whole"
         );
         // Memory that is too small is freed here, before more is allocated.
         if let Some(memory) = self.memory.take().filter(|memory| memory.bytes >= bytes) {
@@ -75,6 +76,9 @@ impl GpuWorker {
 impl Worker<Tuning> for GpuWorker {
     fn run(&mut self, batch: &mut [Task<'_, Tuning>]) -> Result<()> {
         let works = batch.iter().map(|task| task.work);
+        for (range, bytes) in works.clone().flat_map(|work| &work.uploads) {
+            range.write(bytes)?;
+        }
         let address = self.memory.as_ref().map_or(0, DeviceMemory::start);
         let mut image = Image::new(works.clone(), &self.gpu, address)?;
         if image.launch.tiles == 0 {

@@ -69,14 +69,18 @@ impl Regions {
             .map_err(|cause| cause.within(format_args!("region {}", quoted(name))))?;
         let region = Region { name: name.to_owned(), offset, size, backing };
         let mut regions = self.0.write();
-        let place = |region: &Region| (region.start(), region.size);
+        let (old, place) = (regions.get(name), |region: &Region| (region.start(), region.size));
         ensure!(
-            regions.get(name).is_none_or(|old| place(old) == place(&region)),
+            old.is_none_or(|old| place(old) == place(&region)),
             BadRequest,
             "region {} is already registered, for other memory; unregister it first",
             quoted(name)
         );
-        regions.insert(name.to_owned(), Arc::new(region));
+        // A new mapping mends one whose object had shrunk. On a GPU the first handle stays, since
+        // unregistering waits for the calls that use it.
+        if old.is_none() || region.device().is_none() {
+            regions.insert(name.to_owned(), Arc::new(region));
+        }
         Ok(())
     }
 
@@ -260,7 +264,11 @@ impl SharedRange {
     /// Other processes may change these at any time, so they may be copied but never trusted. For a range
     /// on a GPU they are a placeholder, which only that GPU's backend can make sense of.
     pub fn bytes(&self) -> Bytes {
-        Bytes::from_owner(self.clone())
+        Bytes::from_owner(View(self.clone()))
+    }
+
+    fn within<'a>(&self, region: &'a [u8]) -> &'a [u8] {
+        &region[self.offset as usize..][..self.size as usize]
     }
 
     /// Null unless the host may write the range.
@@ -272,7 +280,7 @@ impl SharedRange {
     pub fn read(&self, into: &mut [u8]) -> Result<()> {
         assert_eq!(into.len() as u64, self.size);
         match &self.region.backing {
-            Backing::Host { .. } => into.copy_from_slice(self.as_ref()),
+            Backing::Host { mapping, .. } => into.copy_from_slice(self.within(mapping.bytes())),
             Backing::Device(memory) => memory.read(self.offset, into)?,
         }
         self.verify()
@@ -289,12 +297,14 @@ impl SharedRange {
     }
 }
 
-impl AsRef<[u8]> for SharedRange {
+/// It is private, so that nothing takes a placeholder for a range's bytes.
+struct View(SharedRange);
+
+impl AsRef<[u8]> for View {
     fn as_ref(&self) -> &[u8] {
-        let all = match &self.region.backing {
+        self.0.within(match &self.0.region.backing {
             Backing::Host { mapping, .. } => mapping.bytes(),
             Backing::Device(memory) => memory.placeholder(),
-        };
-        &all[self.offset as usize..][..self.size as usize]
+        })
     }
 }

@@ -1,6 +1,6 @@
 //! `ModelInfer` and `ModelStreamInfer`.
 
-use std::rc::Rc;
+use std::{rc::Rc, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::{TryStreamExt, stream};
@@ -58,7 +58,16 @@ async fn submit(
     asked.place_lods(engine, &request)?;
     held.input_bytes = held.input_bytes.saturating_add(request::list_bytes(&model, &request));
     caller.hold(&mut held, 0, 0).await?;
-    let draft = request::draft(engine, &catalog, &model, request)?;
+    let draft = if request::has_lists_on_gpu(engine, &model, &request) {
+        let (engine, catalog) = (Arc::clone(engine), Arc::clone(&catalog));
+        let draft = move || (request::draft(&engine, &catalog, &model, request), held);
+        let drafting = caller.intake.messages.pause_for(tokio::task::spawn_blocking(draft));
+        let draft;
+        (draft, held) = drafting.await?.map_err(|_| engine::lost())?;
+        draft?
+    } else {
+        request::draft(engine, &catalog, &model, request)?
+    };
     let decoded = Decoded::Draft { draft, catalog: Some(catalog), skeleton: None };
     let job = caller.prepare(decoded, held).await?.job()?;
     let (sender, receiver) = oneshot::channel();
@@ -79,7 +88,7 @@ impl Started {
         let Self { record, asked, outcome } = self;
         let answer = async {
             let response = outcome?.await.map_err(|_| engine::lost())??;
-            let (outbox, length) = asked.answer(&response, streamed)?;
+            let (outbox, length) = asked.answer(&response, streamed).await?;
             pipeline.check_reply_size(length as u64).map(|()| outbox)
         };
         let answer = answer.await;

@@ -6,10 +6,10 @@ use foldhash::HashMap;
 use super::{
     datatypes,
     models::VERSION,
-    request::{VALUES_SUFFIX, shared_range},
+    request::{VALUES_SUFFIX, find_range},
 };
 use crate::{
-    engine::{Engine, Response},
+    engine::{self, Engine, Response},
     error::{Error, Result, ensure, error, quoted},
     memory::SharedRange,
     server::wire::{
@@ -81,10 +81,7 @@ impl Asked {
     }
 
     pub fn place_lods(&mut self, engine: &Engine, request: &ModelInferRequest) -> Result<()> {
-        let find = |parameters| {
-            let Some(range) = shared_range(parameters)? else { return Ok(None) };
-            engine.regions()?.range(&range.region, range.offset, range.size).map(Some)
-        };
+        let find = |parameters| find_range(engine, parameters);
         for output in request.outputs.iter().filter(|output| companions::is_companion(&output.name))
         {
             let Some(range) = find(&output.parameters)? else { continue };
@@ -103,7 +100,7 @@ impl Asked {
         Ok(())
     }
 
-    fn write_lods(&self, outputs: &mut [Output]) -> Result<()> {
+    async fn write_lods(&self, outputs: &mut [Output]) -> Result<()> {
         for SharedLod { name, range, input } in &self.shared_lods {
             let Some(at) = outputs.iter().position(|output| output.0 == *name) else { continue };
             let named = |cause: Error| cause.within(format_args!("output {}", quoted(name)));
@@ -115,7 +112,14 @@ impl Asked {
                     "it overlaps another tensor in shared memory"
                 )));
             }
-            range.write(&std::mem::take(&mut outputs[at].1.data))?;
+            let offsets = std::mem::take(&mut outputs[at].1.data);
+            if range.gpu().is_some() {
+                let range = range.clone();
+                let write = tokio::task::spawn_blocking(move || range.write(&offsets));
+                write.await.map_err(|_| engine::lost())??;
+            } else {
+                range.write(&offsets)?;
+            }
             range.verify()?;
             outputs[at].2 = Some(range);
         }
@@ -136,7 +140,7 @@ impl Asked {
     }
 
     /// Returns the message and its length.
-    pub fn answer(&self, response: &Response, streamed: bool) -> Result<(Outbox, usize)> {
+    pub async fn answer(&self, response: &Response, streamed: bool) -> Result<(Outbox, usize)> {
         let (mut head, mut contents) = (self.head(streamed), Vec::<Bytes>::new());
         head.model_version = response.model.map_or(VERSION.into(), |it| it.version.to_string());
         let update = response.model.map(|it| ParameterChoice::Int64Param(it.update as i64));
@@ -146,7 +150,7 @@ impl Asked {
             head.parameters.extend([parameter("missing_ids", count)]);
         }
         let mut all = all_outputs(response)?;
-        self.write_lods(&mut all)?;
+        self.write_lods(&mut all).await?;
         for (name, Tensor { spec, data, .. }, range) in self.choose(all)? {
             let parameters = range.into_iter().flat_map(|range| {
                 [

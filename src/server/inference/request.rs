@@ -14,6 +14,7 @@ use crate::{
     engine::{DeviceKind, Draft, Engine, Wanted},
     error::{Error, Result, ensure, error, quoted},
     limits::MAX_OUTPUTS,
+    memory::SharedRange,
     op::{Op, Param, Signature},
     server::wire::inference::{
         InferParameter, ModelInferRequest, infer_parameter::ParameterChoice,
@@ -176,7 +177,12 @@ fn decode_inputs(inputs: Vec<InferInputTensor>, raw: Vec<Bytes>) -> Result<Vec<I
     Ok(decoded)
 }
 
-pub fn shared_range(parameters: &Parameters) -> Result<Option<NamedRange>> {
+pub fn find_range(engine: &Engine, parameters: &Parameters) -> Result<Option<SharedRange>> {
+    let Some(range) = shared_range(parameters)? else { return Ok(None) };
+    engine.regions()?.range(&range.region, range.offset, range.size).map(Some)
+}
+
+fn shared_range(parameters: &Parameters) -> Result<Option<NamedRange>> {
     parameters.keys().try_for_each(|name| parameters::check_of_tensor(name))?;
     let choice =
         |name: &str| parameters.get(name).and_then(|value| value.parameter_choice.as_ref());
@@ -225,14 +231,26 @@ fn param(choice: Option<ParameterChoice>) -> Result<Param> {
 /// What the inputs that become LoDs and parameters will take. It goes by their shapes, which
 /// their bytes must match before they are read.
 pub fn list_bytes(model: &Model, request: &ModelInferRequest) -> u64 {
-    let lists = request
-        .inputs
-        .iter()
-        .filter(|input| companions::is_companion(&input.name) || is_list(model, &input.name));
     let values = |input: &InferInputTensor| {
         input.shape.iter().fold(1u64, |count, &dim| count.saturating_mul(dim as u64))
     };
-    lists.fold(0, |sum, input| sum.saturating_add(values(input).saturating_mul(BYTES_PER_VALUE)))
+    lists(model, request)
+        .fold(0, |sum, input| sum.saturating_add(values(input).saturating_mul(BYTES_PER_VALUE)))
+}
+
+/// Whether [`draft`] will wait for a GPU. An input's mistakes are reported where it is decoded.
+pub fn has_lists_on_gpu(engine: &Engine, model: &Model, request: &ModelInferRequest) -> bool {
+    let mut ranges =
+        lists(model, request).filter_map(|it| find_range(engine, &it.parameters).ok()?);
+    ranges.any(|range| range.gpu().is_some())
+}
+
+fn lists<'a>(
+    model: &'a Model,
+    request: &'a ModelInferRequest,
+) -> impl Iterator<Item = &'a InferInputTensor> {
+    (request.inputs.iter())
+        .filter(|input| companions::is_companion(&input.name) || is_list(model, &input.name))
 }
 
 fn is_list(model: &Model, name: &str) -> bool {
@@ -258,8 +276,9 @@ fn fetch(engine: &Engine, input: &mut Input) -> Result<()> {
     );
     if let Payload::Shared(range) = &input.payload {
         let range = engine.regions()?.range(&range.region, range.offset, range.size)?;
-        input.payload = Payload::Data(Bytes::copy_from_slice(range.as_ref()));
-        range.verify()?;
+        let mut copy = vec![0; range.size() as usize];
+        range.read(&mut copy)?;
+        input.payload = Payload::Data(copy.into());
     }
     Ok(())
 }
