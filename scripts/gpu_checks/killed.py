@@ -10,13 +10,14 @@ from collections import deque
 
 from . import ROOT, Json, Setup, messages, require
 from .connection import Connection, Refused
-from .driver import Memory
+from .driver import BLOCK_BYTES, Memory
 from .server import ran_on_gpu, register, serve
 
 REGION = "doomed"
 IN_FLIGHT = 16
 # It is killed long before this.
 MOST_CALLS = 100_000
+INVALID_ARGUMENT = 3
 
 
 def copy_request(size: int, slot: int) -> Json:
@@ -55,11 +56,23 @@ def require_service(connection: Connection, memory: Memory, when: str) -> None:
     print(f"another caller is served {when}")
 
 
+def require_size_check(connection: Connection) -> None:
+    request = {"name": "long", "cuda_handle": Memory(BLOCK_BYTES).handle, "size": BLOCK_BYTES + 1}
+    code = 0
+    try:
+        connection.call("RegisterRegion", request)
+    except Refused as refusal:
+        code = refusal.code
+    require(code == INVALID_ARGUMENT, f"a range past its allocation gets status {code}")
+    print("a range past its allocation is refused")
+
+
 def check(setup: Setup) -> None:
     size = 1 << (16 if setup.stand_in else 25)
     with serve(setup) as path:
         connection, memory = Connection(path), Memory(4096)
         register(connection, "survivor", memory)
+        require_size_check(connection)
         require_service(connection, memory, "at first")
         command = [sys.executable, "-m", "gpu_checks.killed", path, str(size)]
         with subprocess.Popen(command, cwd=ROOT / "scripts", stdout=subprocess.PIPE) as caller:

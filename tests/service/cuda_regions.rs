@@ -200,13 +200,33 @@ async fn a_region_that_is_unregistered_during_a_call_stays_open_until_its_kernel
     let ((request, expected), mut caller) = (into_region("r"), client.clone());
     let call = tokio::spawn(async move { caller.run(request).await });
     eventually("it was launched", async || watched.calls("cuLaunchKernel") == 1).await;
-    unregister(&client, "r").await;
-    assert_eq!(client.clone().run(into_region("r").0).await.unwrap_err().code(), Code::NotFound);
-    assert!(!call.is_finished() && watched.calls("cuIpcCloseMemHandle") == 0);
+    // A repeated registration's own handle is closed at once.
+    register(&client, registration(&memory, "r", 0, 240)).await.unwrap();
+    eventually("one was closed", async || watched.calls("cuIpcCloseMemHandle") == 1).await;
+    let caller = client.clone();
+    let unregistering = tokio::spawn(async move { unregister(&caller, "r").await });
+    let outside = RunRequest { output_regions: vec![range("r", 1, 240)], ..into_region("r").0 };
+    eventually("it is forgotten", async || {
+        client.clone().run(outside.clone()).await.unwrap_err().code() == Code::NotFound
+    })
+    .await;
+    assert!(!call.is_finished() && !unregistering.is_finished());
+    assert_eq!(watched.calls("cuIpcCloseMemHandle"), 1);
     fs::remove_file(watched.gate()).unwrap();
-    call.await.unwrap().unwrap();
+    unregistering.await.unwrap();
+    assert_eq!(watched.calls("cuIpcCloseMemHandle"), 2);
     assert_eq!(memory.read(0, 240), expected);
-    eventually("it was closed", async || watched.calls("cuIpcCloseMemHandle") == 1).await;
+    call.await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn what_was_free_when_a_gpu_was_opened_limits_no_later_job() {
+    let watched = Watched::start_with(&[("STAND_IN_CROWDED", "1")], &[SHARING]);
+    let (mut client, memory) = (watched.server.client().await, Object::new(240));
+    register(&client, registration(&memory, "r", 0, 240)).await.unwrap();
+    let (request, expected) = into_region("r");
+    client.run(request).await.unwrap();
+    assert_eq!(memory.read(0, 240), expected);
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@
 //
 //   STAND_IN_DEVICES=N     how many GPUs there are (1)
 //   STAND_IN_BROKEN=N      the GPU with this number cannot be opened
+//   STAND_IN_CROWDED=1     the GPUs say that next to no memory is free
 //   STAND_IN_LOG=FILE      append a line for each counted call: its name; and "spin" for a wait that would spin
 //   STAND_IN_FAIL=NAME:N:CODE   the Nth call of NAME does nothing and returns CODE; any error but
 //                          2 (out of memory) poisons the driver, so every later call returns it too
@@ -191,7 +192,7 @@ Status cuCtxSetCurrent(size_t context) { CALL_WITHOUT_CONTEXT(); current_context
 Status cuCtxPushCurrent_v2(size_t context) { CALL_WITHOUT_CONTEXT(); earlier_contexts.push_back(current_context), current_context = context; return OK; }
 Status cuCtxPopCurrent_v2(size_t* context) { CALL(); if (context) *context = current_context; current_context = earlier_contexts.back(), earlier_contexts.pop_back(); return OK; }
 Status cuCtxSynchronize() { CALL(); return OK; }
-Status cuMemGetInfo_v2(size_t* free, size_t* total) { CALL(); *free = *total = MEMORY_BYTES; return OK; }
+Status cuMemGetInfo_v2(size_t* free, size_t* total) { CALL(); *total = MEMORY_BYTES, *free = getenv("STAND_IN_CROWDED") ? 1 : *total; return OK; }
 
 Status cuModuleLoadData(const char** module, const char* ptx) { CALL(); *module = ptx; return OK; }
 

@@ -86,6 +86,11 @@ impl Context {
         self.enter()?;
         Ok(result::mem_get_info()?.0 as u64)
     }
+
+    pub fn total_bytes(&self) -> Result<u64> {
+        self.enter()?;
+        Ok(result::mem_get_info()?.1 as u64)
+    }
 }
 
 impl Drop for Context {

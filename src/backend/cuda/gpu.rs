@@ -81,7 +81,7 @@ impl Gpu {
         let context = Context::open(ordinal).map_err(unusable)?;
         // A job that the card could never hold is then too large, not something to retry.
         let worker_bytes =
-            memory_bytes.min(context.free_bytes().map_err(unusable)?) / WORKERS as u64;
+            memory_bytes.min(context.total_bytes().map_err(unusable)?) / WORKERS as u64;
         Ok(Arc::new(Self {
             context,
             ordinal,

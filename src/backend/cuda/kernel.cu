@@ -1,6 +1,6 @@
 // The one kernel, which runs a whole batch of plans. Each block takes one tile of one task.
 //
-// Every address is a 64-bit offset from `base`, which is 256-byte aligned. The host has checked
+// Every address is a 64-bit offset from `base`, which is 16-byte aligned. The host has checked
 // all indices and bounds. `records.rs` mirrors the structs and constants here, and
 // scripts/ptx.py turns this file into kernel.ptx. The tests also compile it as host C++.
 

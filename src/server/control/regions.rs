@@ -1,6 +1,6 @@
 //! Registering and unregistering regions on GPUs, for both services.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use futures_util::future::join_all;
 
@@ -9,9 +9,6 @@ use crate::{
     error::Result,
     memory::Region,
 };
-
-/// How long unregistering waits for the calls that still use a region.
-const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The GPU may have to be opened first, which takes too long for an I/O thread.
 pub async fn register_on_gpu(
@@ -26,8 +23,9 @@ pub async fn register_on_gpu(
 }
 
 /// NVIDIA asks that a handle be closed before its memory is freed, which a caller does next.
+/// So this waits for the calls that still use these regions.
 pub async fn close(regions: impl IntoIterator<Item = Arc<Region>>) {
     let closed =
         regions.into_iter().filter_map(|region| Some(region.device()?.closed().cancelled_owned()));
-    tokio::time::timeout(CLOSE_PATIENCE, join_all(Vec::from_iter(closed))).await.ok();
+    join_all(Vec::from_iter(closed)).await;
 }
