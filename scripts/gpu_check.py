@@ -140,7 +140,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--parts", nargs="+", choices=PARTS, metavar="PART", help=f"of: {', '.join(PARTS)}")
     add("--seconds", type=float, default=285, help="the time that the parts share (285)")
     add("--workloads", type=Path, help="a file of workloads to time, in place of the gpu suite")
-    add("--stand-in", action="store_true", help="try this script's logic on the stand-in driver")
+    add("--stand-in", action="store_true", help="for tests/gpu, which supplies a stand-in driver")
     add("--child", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if not arguments.binary.is_file():
