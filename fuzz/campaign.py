@@ -14,11 +14,13 @@ from typing import Any
 
 FUZZ = Path(__file__).resolve().parent
 TARGETS = ["prescan", "request", "stream"]
+SEEDS_PER_FILE = 32
 
 
 def seed_requests() -> Iterator[dict[str, Any]]:
     for path in sorted((FUZZ.parent / "tests" / "conformance").glob("*.jsonl")):
-        for line in path.read_text().splitlines()[::8]:
+        lines = path.read_text().splitlines()
+        for line in lines[:: 1 + len(lines) // SEEDS_PER_FILE]:
             request = json.loads(line)["request"]
             yield request
             yield as_program(request)
@@ -59,7 +61,7 @@ def main() -> None:
         seed(target)
         limits = [f"-max_total_time={arguments.seconds}", "-timeout=10", "-max_len=1024"]
         limits += ["-len_control=20"]
-        command = ["cargo", "+nightly", "fuzz", "run", target, "--", *limits]
+        command = ["cargo", "+nightly", "fuzz", "run", "--codegen-units=16", target, "--", *limits]
         subprocess.run(command, check=True, cwd=FUZZ.parent)
 
 

@@ -12,9 +12,9 @@ use crate::{
     limits::{MAX_INPUTS, MAX_LOD_LEVELS, MAX_OUTPUTS, MAX_RANK, MAX_STEPS},
 };
 
-/// The largest decoded message, twice over, since vectors grow by doubling.
-const MESSAGE_BYTES: u64 = 640;
-/// The same for an integer, and once more for lengths that become offsets.
+/// The largest decoded message, three times over: a vector doubles, and holds its old block while it moves.
+const MESSAGE_BYTES: u64 = 960;
+/// The same for an integer, which also covers lengths that become offsets.
 const INTEGER_BYTES: u64 = 24;
 /// The same for a string, and for its place in a program's table of names.
 const STRING_BYTES: u64 = 160;
@@ -192,7 +192,7 @@ mod tests {
     use prost_reflect::{DescriptorPool, Kind as Reflected, MessageDescriptor};
 
     use super::*;
-    use crate::server::wire::proto;
+    use crate::server::wire::{inference, proto};
 
     /// Whether decoding a message of this type can allocate.
     fn allocates(message: &MessageDescriptor) -> bool {
@@ -244,14 +244,24 @@ mod tests {
             &INFER_REQUEST,
             &pool.get_message_by_name("inference.ModelInferRequest").unwrap(),
         );
-        assert!(
-            2 * size_of::<crate::server::wire::inference::model_infer_request::InferInputTensor>()
-                as u64
-                <= MESSAGE_BYTES
-        );
-        assert!(
-            2 * size_of::<proto::Tensor>().max(size_of::<proto::Step>()) as u64 <= MESSAGE_BYTES
-        );
+    }
+
+    #[test]
+    fn a_list_is_charged_for_both_its_blocks_while_it_doubles() {
+        use inference::model_infer_request::{InferInputTensor, InferRequestedOutputTensor};
+        for (schema, number, entry_bytes) in [
+            (&RUN_REQUEST, 1, size_of::<proto::Tensor>()),
+            (&PROGRAM, 1, size_of::<proto::Step>()),
+            (&STEP, 2, size_of::<String>()),
+            (&VALUES, 3, size_of::<String>()),
+            (&CONTENTS, 8, size_of::<bytes::Bytes>()),
+            (&INFER_REQUEST, 5, size_of::<InferInputTensor>()),
+            (&INFER_REQUEST, 6, size_of::<InferRequestedOutputTensor>()),
+        ] {
+            let empty_entries = [number << 3 | 2, 0].repeat(65);
+            let measured = measure(schema, &empty_entries).map_err(Failure::into_error).unwrap();
+            assert!(measured >= (64 + 128) * entry_bytes as u64, "{entry_bytes} bytes each");
+        }
     }
 
     #[test]
