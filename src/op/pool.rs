@@ -258,7 +258,8 @@ fn outline(
     reduction: Reduction,
     pad_value: f64,
 ) -> Result<Outline> {
-    let (from, own, (_, row)) = (Format::of(&rows.spec), rows.spec.dtype(), validate::rows(rows)?);
+    let (own, (_, row)) = (rows.spec.dtype(), validate::rows(rows)?);
+    let from = Format::new(own, rows.spec.encoding());
     if !from.fits_float32() {
         let hint = match rows.table.as_ref().filter(|_| own == Dtype::Uint8) {
             Some(_) => "; a quantised table needs its encoding in its file's metadata",

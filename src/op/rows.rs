@@ -55,7 +55,7 @@ impl Operator for GatherRows {
         ensure!(self.missing != Missing::Skip, BadRequest, "missing may be skip only in a bag");
         self.missing.check(table)?;
         let fill = (self.missing == Missing::Zero).then_some(Fill::ZERO);
-        let kernel = match Format::of(&table.spec) {
+        let kernel = match Format::new(table.spec.dtype(), table.spec.encoding()) {
             Format::Plain(_) => Kernel::Copy,
             quantised => Kernel::Convert(Conversion::new(quantised, output.dtype())),
         };

@@ -1,6 +1,6 @@
 //! What a move does for each row that it writes: copy bytes, convert elements, or reduce a bag.
 
-use crate::tensor::{Dtype, Encoding, Spec};
+use crate::tensor::{Dtype, Encoding};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kernel {
@@ -52,8 +52,8 @@ pub enum Divisor {
 }
 
 impl Format {
-    pub fn of(spec: &Spec) -> Self {
-        spec.encoding().map_or(Self::Plain(spec.dtype()), Self::Quantised)
+    pub fn new(dtype: Dtype, encoding: Option<Encoding>) -> Self {
+        encoding.map_or(Self::Plain(dtype), Self::Quantised)
     }
 
     /// Whether its values are floats that float32 holds exactly.

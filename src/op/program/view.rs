@@ -117,7 +117,7 @@ impl View {
         if spec.bytes() == 0 {
             return Self { row_bytes: 0, covered: false, layers: Vec::new() };
         }
-        let kernel = match Format::of(spec) {
+        let kernel = match Format::new(spec.dtype(), spec.encoding()) {
             Format::Plain(_) => Kernel::Copy,
             quantised => Kernel::Convert(Conversion::new(quantised, spec.dtype())),
         };
